@@ -1,0 +1,77 @@
+load("//tools:rules.bzl", "shoal_library")
+
+package(default_visibility = ["//:__subpackages__"])
+
+shoal_library(
+    name = "bell",
+    srcs = ["bell.cc"],
+    hdrs = ["bell.h"],
+    deps = [":deadline"],
+)
+
+shoal_library(
+    name = "deadline",
+    hdrs = ["deadline.h"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "fork",
+    srcs = ["fork.cc"],
+    hdrs = ["fork.h"],
+    linkopts = ["-pthread"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "interrupt",
+    srcs = ["interrupt.cc"],
+    hdrs = ["interrupt.h"],
+    deps = [
+        ":deadline",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "mapping",
+    srcs = ["mapping.cc"],
+    hdrs = ["mapping.h"],
+    deps = [
+        ":status",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "status",
+    srcs = ["status.cc"],
+    hdrs = ["status.h"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "thread",
+    srcs = ["thread.cc"],
+    hdrs = ["thread.h"],
+    linkopts = ["-pthread"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "token",
+    srcs = ["token.cc"],
+    hdrs = ["token.h"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "unique_fd",
+    hdrs = ["unique_fd.h"],
+)
+
+shoal_library(
+    name = "wire",
+    hdrs = ["wire.h"],
+    deps = ["@absl"],
+)

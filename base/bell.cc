@@ -1,0 +1,26 @@
+#include "base/bell.h"
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+#include <ctime>
+
+namespace shoal {
+
+void Bell::Wake() {
+  // Clears the armed bit and carries into the count, so no earlier ticket matches the word again.
+  uint32_t word = word_.load(std::memory_order_relaxed);
+  while (!word_.compare_exchange_weak(word, (word | kArmed) + 1, std::memory_order_seq_cst)) {
+  }
+  syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Bell::Sleep(uint32_t ticket, Duration limit) {
+  const timespec timeout = absl::ToTimespec(absl::FromChrono(limit));
+  syscall(SYS_futex, &word_, FUTEX_WAIT, ticket, limit == kForever ? nullptr : &timeout, nullptr,
+          0);
+}
+
+}  // namespace shoal

@@ -1,0 +1,60 @@
+#ifndef SHOAL_BASE_BELL_H_
+#define SHOAL_BASE_BELL_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/deadline.h"
+
+namespace shoal {
+
+// Lets threads of any process sleep until a condition in shared memory may have changed, at no
+// system call for the side that changes it while nobody sleeps. Zeroed memory is a valid Bell.
+//
+//   sleeper: ticket = Arm(); if (!condition) Sleep(ticket, limit);
+//   waker:   make the condition true; Ring();
+//
+// Arm and Ring each put a full fence between their side's store and its load, so either the
+// sleeper sees the condition or the waker sees the armed bit. No count of sleepers is kept, so a
+// process that dies asleep leaves nothing to repair.
+class Bell {
+ public:
+  uint32_t Arm() {
+    const uint32_t ticket = word_.fetch_or(kArmed, std::memory_order_relaxed) | kArmed;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return ticket;
+  }
+
+  // Spares wakers the system call while the caller polls on the sleepers' behalf. It must call
+  // Arm and look at the condition again when it stops.
+  void Disarm() {
+    if (armed()) word_.fetch_and(~kArmed, std::memory_order_relaxed);
+  }
+
+  void Ring() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    if (armed()) [[unlikely]] {
+      Wake();
+    }
+  }
+
+  // Wakes every sleeper, armed or not.
+  void Wake();
+
+  // Returns when woken, after `limit`, or for no reason.
+  void Sleep(uint32_t ticket, Duration limit);
+
+ private:
+  static constexpr uint32_t kArmed = 1;
+
+  bool armed() const { return (word_.load(std::memory_order_relaxed) & kArmed) != 0; }
+
+  // The armed bit, under a count of wake-ups. The futex word.
+  std::atomic<uint32_t> word_{0};
+};
+
+static_assert(sizeof(Bell) == 4 && std::atomic<uint32_t>::is_always_lock_free);
+
+}  // namespace shoal
+
+#endif  // SHOAL_BASE_BELL_H_

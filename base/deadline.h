@@ -1,0 +1,47 @@
+#ifndef SHOAL_BASE_DEADLINE_H_
+#define SHOAL_BASE_DEADLINE_H_
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+
+#include "absl/time/time.h"
+
+namespace shoal {
+
+using Clock = std::chrono::steady_clock;
+using Duration = std::chrono::nanoseconds;
+
+// A timeout that never ends.
+inline constexpr Duration kForever = Duration::max();
+
+// A point on the monotonic clock after which a wait gives up.
+class Deadline {
+ public:
+  static Deadline Never() { return Deadline(Clock::time_point::max()); }
+
+  // Saturates, so any timeout is safe to pass.
+  static Deadline After(Duration timeout) {
+    const Clock::time_point now = Clock::now();
+    return timeout >= Clock::time_point::max() - now ? Never() : Deadline(now + timeout);
+  }
+
+  bool Expired() const { return Clock::now() >= when_; }
+  Duration Remaining() const { return std::max<Duration>(when_ - Clock::now(), Duration::zero()); }
+
+  auto operator<=>(const Deadline&) const = default;
+
+ private:
+  explicit Deadline(Clock::time_point when) : when_(when) {}
+
+  Clock::time_point when_;
+};
+
+// "1.5s", "30m".
+inline std::string FormatDuration(Duration duration) {
+  return absl::FormatDuration(absl::FromChrono(duration));
+}
+
+}  // namespace shoal
+
+#endif  // SHOAL_BASE_DEADLINE_H_

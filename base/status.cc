@@ -1,0 +1,24 @@
+#include "base/status.h"
+
+#include <cerrno>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+
+namespace shoal {
+
+absl::Status ErrnoError(absl::string_view action) {
+  const int error = errno;
+  const char* remedy = "";
+  if (error == EMFILE) remedy = ". Raise the descriptor limit with `ulimit -n`";
+  if (error == EFBIG) remedy = ". Raise the file size limit with `ulimit -f`";
+  return {absl::ErrnoToStatusCode(error),
+          absl::StrCat(action, ": ", std::generic_category().message(error), remedy)};
+}
+
+absl::Status Annotate(absl::string_view context, const absl::Status& status) {
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat(context, ": ", status.message())};
+}
+
+}  // namespace shoal

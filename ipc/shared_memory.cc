@@ -1,0 +1,118 @@
+#include "ipc/shared_memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/fork.h"
+#include "base/status.h"
+
+namespace shoal::ipc {
+
+// Keeps this process to one descriptor for each memory: closing a second one would drop the
+// process's seats. An entry stands from before its descriptor opens until after it closes, and is
+// expired while either is under way.
+class SharedMemoryTable {
+ public:
+  absl::StatusOr<std::shared_ptr<SharedMemory>> FindOrOpen(
+      const Token& id, absl::FunctionRef<absl::StatusOr<UniqueFd>()> open) {
+    {
+      std::unique_lock lock(mutex_);
+      while (!entries_.try_emplace(id).second) {
+        if (auto memory = entries_[id].lock()) return memory;
+        changed_.wait(lock);
+      }
+    }
+    absl::StatusOr<std::shared_ptr<SharedMemory>> memory = Map(id, open());
+    Settle(id, memory.value_or(nullptr));
+    return memory;
+  }
+
+ private:
+  absl::StatusOr<std::shared_ptr<SharedMemory>> Map(const Token& id, absl::StatusOr<UniqueFd> fd) {
+    if (!fd.ok()) return fd.status();
+    const int seals = fcntl(fd->get(), F_GET_SEALS);
+    if (seals < 0 || (seals & F_SEAL_SHRINK) == 0) {
+      return absl::FailedPreconditionError("a peer sent a file that is not sealed shared memory");
+    }
+    struct stat info = {};
+    if (fstat(fd->get(), &info) != 0) return ErrnoError("measuring shared memory");
+    SHOAL_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Create(fd->get(), info.st_size));
+    return std::shared_ptr<SharedMemory>(new SharedMemory(id, *std::move(fd), std::move(mapping)),
+                                         [this, id, stamp = ProcessStamp()](SharedMemory* memory) {
+                                           delete memory;
+                                           if (!stamp.inherited()) Settle(id, nullptr);
+                                         });
+  }
+
+  void Settle(const Token& id, const std::shared_ptr<SharedMemory>& memory) {
+    const std::lock_guard lock(mutex_);
+    if (memory != nullptr) {
+      entries_[id] = memory;
+    } else {
+      entries_.erase(id);
+    }
+    changed_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<Token, std::weak_ptr<SharedMemory>> entries_;
+};
+
+namespace {
+
+absl::StatusOr<UniqueFd> CreateSealedFile(const char* label, size_t size) {
+  UniqueFd fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+      fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return ErrnoError(absl::StrCat("creating ", size, " bytes of shared memory (memfd_create)"));
+  }
+  return fd;
+}
+
+struct flock SeatLock(int seat) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Create(const char* label, size_t size) {
+  return PerProcess<SharedMemoryTable>().FindOrOpen(Token::Random(),
+                                                    [&] { return CreateSealedFile(label, size); });
+}
+
+absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Attach(const Token& id,
+                                                                   const Voucher& voucher,
+                                                                   Deadline deadline) {
+  return PerProcess<SharedMemoryTable>().FindOrOpen(id, [&] { return Fetch(voucher, deadline); });
+}
+
+absl::Status SharedMemory::Reserve(size_t offset, size_t size) const {
+  while (fallocate(fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
+    if (errno == EOPNOTSUPP || errno == ENOSYS) break;  // Pages then come on first touch.
+    if (errno != EINTR) return ErrnoError(absl::StrCat("reserving ", size, " shared bytes"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SharedMemory::TakeSeat(int seat) const {
+  struct flock lock = SeatLock(seat);
+  if (fcntl(fd(), F_SETLK, &lock) != 0) return ErrnoError("locking shared memory");
+  return absl::OkStatus();
+}
+
+bool SharedMemory::HeldByAnotherProcess(int seat) const {
+  struct flock lock = SeatLock(seat);
+  // A query that fails is no evidence of a death.
+  return fcntl(fd(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+}  // namespace shoal::ipc
