@@ -10,6 +10,9 @@ COPTS = [
     "-ffp-contract=off",
 ]
 
+# Files that include torch only convert arguments, and take most of the time of a build.
+_TORCH_COPTS = ["-O1"]
+
 def shoal_library(name, copts = [], **kwargs):
     native.cc_library(name = name, copts = COPTS + copts, **kwargs)
 
@@ -24,5 +27,34 @@ def shoal_test(name, deps = [], copts = [], **kwargs):
         # Test bodies are not what is measured, and they compile twice as fast this way.
         copts = COPTS + ["-O1"] + copts,
         deps = deps + ["@googletest"],
+        **kwargs
+    )
+
+def shoal_torch_library(name, copts = [], deps = [], **kwargs):
+    """A library that includes torch. `//...` leaves it out, so that it builds with no torch."""
+    shoal_library(
+        name = name,
+        copts = _TORCH_COPTS + copts,
+        tags = ["manual"],
+        deps = deps + ["@torch"],
+        **kwargs
+    )
+
+def shoal_python_extension(name, copts = [], deps = [], **kwargs):
+    """The Python module `name` (such as `_C.so`), which exports only its init function."""
+    exports = name + ".lds"
+    native.genrule(
+        name = name + "_exports",
+        outs = [exports],
+        cmd = "echo '{ global: PyInit_%s; local: *; };' > $@" % name.partition(".")[0],
+        tags = ["manual"],
+    )
+    shoal_binary(
+        name = name,
+        copts = _TORCH_COPTS + copts,
+        linkopts = ["-Wl,--version-script=$(location {})".format(exports)],
+        linkshared = True,
+        tags = ["manual"],
+        deps = deps + [exports, "@torch//:python"],
         **kwargs
     )
