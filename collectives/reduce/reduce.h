@@ -3,6 +3,14 @@
 // Sources are combined in the order given. 8-bit and 16-bit floats are accumulated in float32 and
 // rounded once, to nearest even. An element's result depends on its operands alone: not on its
 // position, the count, the alignment, the vector width or the thread's floating-point mode.
+//
+//   floats    Every NaN result is the positive quiet NaN. MIN and MAX put -0 below +0. AVG divides
+//             the sum. PREMUL_SUM rounds each factor and each product to the accumulator's type.
+//             Overflow is as in torch's conversions: float8_e4m3fn saturates, the fnuz types
+//             give NaN, and the rest give infinity.
+//   complex   SUM, AVG, PRODUCT and PREMUL_SUM.
+//   integers  SUM and PRODUCT wrap. AVG is the exact mean, truncated toward zero. No PREMUL_SUM.
+//   bool      SUM, MAX and BOR are "or"; PRODUCT, MIN and BAND are "and"; BXOR is "xor".
 
 #ifndef SHOAL_COLLECTIVES_REDUCE_REDUCE_H_
 #define SHOAL_COLLECTIVES_REDUCE_REDUCE_H_

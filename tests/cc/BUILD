@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "shoal_library")
+load("//tools:rules.bzl", "shoal_library", "shoal_test")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -11,5 +11,25 @@ shoal_library(
         "//base:token",
         "@absl",
         "@googletest",
+    ],
+)
+
+shoal_library(
+    name = "reduce_reference",
+    testonly = True,
+    srcs = ["reduce_reference.cc"],
+    hdrs = ["reduce_reference.h"],
+    deps = [
+        "//collectives:dtype",
+        "//collectives:reduction",
+    ],
+)
+
+shoal_test(
+    name = "reduce_test",
+    deps = [
+        ":reduce_reference",
+        "//collectives/reduce",
+        "@highway",
     ],
 )
