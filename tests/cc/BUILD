@@ -33,3 +33,57 @@ shoal_test(
         "@highway",
     ],
 )
+
+shoal_library(
+    name = "gate",
+    testonly = True,
+    hdrs = ["gate.h"],
+    deps = [
+        ":ranks",
+        "//stream",
+    ],
+)
+
+shoal_library(
+    name = "blocks",
+    testonly = True,
+    hdrs = ["blocks.h"],
+    deps = [
+        ":gate",
+        ":ranks",
+        "//allocator",
+    ],
+)
+
+shoal_test(
+    name = "stream_test",
+    deps = [
+        ":gate",
+        ":ranks",
+        "//base:interrupt",
+        "//stream",
+    ],
+)
+
+shoal_test(
+    name = "allocator_test",
+    deps = [
+        ":blocks",
+        "//allocator",
+        "//allocator:available_memory",
+        "//allocator:placement",
+        "@absl",
+    ],
+)
+
+shoal_test(
+    name = "sharing_test",
+    deps = [
+        ":blocks",
+        "//allocator",
+        "//allocator:placement",
+        "//base:unique_fd",
+        "//base:wire",
+        "@absl",
+    ],
+)

@@ -1,0 +1,67 @@
+#include "allocator/allocator.h"
+
+#include "absl/strings/str_cat.h"
+#include "allocator/block_table.h"
+#include "allocator/ledger.h"
+#include "allocator/ticket.h"
+#include "base/status.h"
+#include "ipc/endpoint.h"
+
+namespace shoal {
+
+using allocator::BlockTable;
+using allocator::Ticket;
+
+namespace {
+
+// A sender that has died and one that has let go of the segment fail an import alike, but a live
+// sender lets go only when its tickets are used.
+absl::Status Explain(const absl::Status& failure, const Ticket& ticket) {
+  if (!absl::IsNotFound(failure) && !absl::IsPermissionDenied(failure)) return failure;
+  const absl::Status sender = ipc::Probe(ticket.voucher.address);
+  if (sender.ok()) return allocator::TicketUsedError();
+  return absl::IsNotFound(sender) ? allocator::SenderGoneError() : failure;
+}
+
+}  // namespace
+
+absl::StatusOr<BlockRef> Allocate(size_t bytes) {
+  absl::StatusOr<BlockRef> block = BlockTable::Get().Allocate(bytes);
+  if (block.ok()) return block;
+  return Annotate(absl::StrCat("allocating ", bytes, " bytes of shared memory"), block.status());
+}
+
+BlockRef FindBlock(const void* pointer) {
+  BlockTable* table = BlockTable::IfUsed();
+  return table == nullptr ? nullptr : table->Find(pointer);
+}
+
+absl::StatusOr<std::string> Export(const void* pointer) {
+  const absl::StatusOr<Ticket> ticket = BlockTable::Get().Export(pointer);
+  if (!ticket.ok()) return Annotate("sending shared memory", ticket.status());
+  return allocator::EncodeTicket(*ticket);
+}
+
+absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline) {
+  const absl::StatusOr<Ticket> decoded = allocator::DecodeTicket(ticket);
+  if (!decoded.ok()) return Annotate("receiving shared memory", decoded.status());
+  absl::StatusOr<BlockRef> block = BlockTable::Get().Import(*decoded, deadline);
+  if (block.ok()) return block;
+  return Annotate("receiving shared memory", Explain(block.status(), *decoded));
+}
+
+void RecordStream(const void* pointer, const Stream& stream) {
+  BlockTable* table = BlockTable::IfUsed();
+  if (table != nullptr && !stream.is_default()) table->RecordStream(pointer, stream);
+}
+
+void EmptyCache() {
+  if (BlockTable* table = BlockTable::IfUsed()) table->EmptyCache();
+}
+
+AllocatorStats GetAllocatorStats() {
+  BlockTable* table = BlockTable::IfUsed();
+  return table == nullptr ? AllocatorStats() : table->Stats();
+}
+
+}  // namespace shoal

@@ -1,0 +1,233 @@
+#include "allocator/block_table.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <iterator>
+#include <thread>
+#include <utility>
+
+#include "base/fork.h"
+#include "base/status.h"
+#include "base/thread.h"
+#include "ipc/shared_memory.h"
+
+namespace shoal::allocator {
+namespace {
+
+// How long memory that a peer or a stream has let go of may wait, in a process that makes no calls.
+constexpr Duration kTendingInterval = std::chrono::milliseconds(100);
+
+}  // namespace
+
+constinit std::atomic<BlockTable*> BlockTable::instance_{nullptr};
+
+BlockTable& BlockTable::Get() {
+  // Unlike a guarded static, pthread_once survives a fork by another thread.
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
+    if (IfUsed() != nullptr) return;
+    // Registers its fork handlers first, so that its lock nests inside this table's, and so that
+    // stamps are stale by the time that AfterForkInChild runs.
+    [[maybe_unused]] const ProcessStamp stamp;
+    static BlockTable* table = nullptr;
+    table = new BlockTable;
+    pthread_atfork([] { table->BeforeFork(); }, [] { table->AfterForkInParent(); },
+                   [] {
+                     instance_.store(table, std::memory_order_release);
+                     table->AfterForkInChild();
+                   });
+    instance_.store(table, std::memory_order_release);
+  });
+  return *IfUsed();
+}
+
+absl::StatusOr<BlockRef> BlockTable::Allocate(size_t bytes) {
+  auto entry = std::make_unique<Entry>();
+  std::unique_lock lock(mutex_);
+  ReleaseDrained();
+  SHOAL_ASSIGN_OR_RETURN(Heap::Piece piece, heap_.Allocate(bytes, lock));
+  entry->data = piece.start;
+  entry->size = bytes;
+  entry->segment = std::move(piece.segment);
+  return Publish(std::move(entry));
+}
+
+BlockRef BlockTable::Publish(std::unique_ptr<Entry> entry) {
+  // This may displace an entry whose last holder is on its way into Drop.
+  held_[entry->data] = entry.get();
+  std::shared_ptr<Entry> block(entry.release(),
+                               [this](Entry* dropped) { Drop(std::unique_ptr<Entry>(dropped)); });
+  block->self = block;
+  return block;
+}
+
+BlockTable::Entry* BlockTable::Lookup(const void* pointer) const {
+  const auto* address = static_cast<const std::byte*>(pointer);
+  const auto after = held_.upper_bound(address);
+  if (after == held_.begin()) return nullptr;
+  Entry* entry = std::prev(after)->second;
+  return address < entry->data + std::max<size_t>(entry->size, 1) ? entry : nullptr;
+}
+
+BlockRef BlockTable::Find(const void* pointer) {
+  const std::lock_guard lock(mutex_);
+  const Entry* entry = Lookup(pointer);
+  return entry == nullptr ? nullptr : entry->self.lock();
+}
+
+void BlockTable::Drop(std::unique_ptr<Entry> entry) {
+  const std::lock_guard lock(mutex_);
+  if (Lookup(entry->data) == entry.get()) held_.erase(entry->data);
+  if (entry->imported || entry->passed_on || !entry->streams.empty()) StartTending();
+  for (const Stream& stream : std::exchange(entry->streams, {})) {
+    if (Event event = stream.Record(); !event.Query()) entry->events.push_back(std::move(event));
+  }
+  if (entry->events.empty()) return Release(std::move(entry));
+  draining_.push_back(std::move(entry));
+}
+
+void BlockTable::Release(std::unique_ptr<Entry> entry) {
+  if (entry->kept_for_good) {
+    new std::shared_ptr(entry->segment);  // Unmapping it would give up this process's seat.
+  } else if (entry->imported) {
+    imported_bytes_ -= entry->size;
+    if (entry->record) entry->segment->ledger().Release(*entry->record, entry->passed_on);
+  } else {
+    heap_.Free({std::move(entry->segment), entry->data}, entry->size, entry->passed_on);
+  }
+}
+
+void BlockTable::ReleaseDrained() {
+  for (std::unique_ptr<Entry>& entry : draining_) {
+    if (std::ranges::all_of(entry->events, &Event::Query)) Release(std::move(entry));
+  }
+  std::erase(draining_, nullptr);
+}
+
+void BlockTable::RecordStream(const void* pointer, const Stream& stream) {
+  const std::lock_guard lock(mutex_);
+  Entry* entry = Lookup(pointer);
+  if (entry != nullptr && std::ranges::count(entry->streams, stream) == 0) {
+    entry->streams.push_back(stream);
+  }
+}
+
+absl::StatusOr<Ticket> BlockTable::Export(const void* pointer) {
+  const std::lock_guard lock(mutex_);
+  Entry* entry = Lookup(pointer);
+  if (entry == nullptr) return absl::InvalidArgumentError("the memory is not Shoal's");
+  SHOAL_ASSIGN_OR_RETURN(const ipc::Voucher voucher, entry->segment->Voucher());
+  SHOAL_ASSIGN_OR_RETURN(const Ledger::Claim claim,
+                         entry->segment->ledger().Issue(entry->extent()));
+  entry->passed_on = true;
+  ++exports_;
+  StartTending();
+  return Ticket{entry->segment->id(), voucher, claim};
+}
+
+absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadline) {
+  SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
+                         Attach(ticket.segment, ticket.voucher, deadline));
+  const Ledger::Extent extent = ticket.claim.extent;
+  if (!segment->Contains(extent.offset, extent.size)) {
+    return absl::InvalidArgumentError("the ticket is damaged");
+  }
+  std::byte* const data = segment->data() + extent.offset;
+
+  const std::lock_guard lock(mutex_);
+  SHOAL_ASSIGN_OR_RETURN(const uint32_t record, segment->ledger().Redeem(ticket.claim));
+  ++imports_;
+  if (const Entry* known = Lookup(data)) {
+    if (BlockRef block = known->self.lock()) {
+      segment->ledger().Release(record, /*passed_on=*/false);
+      return block;
+    }
+  }
+  auto entry = std::make_unique<Entry>();
+  entry->data = data;
+  entry->size = extent.size;
+  entry->segment = std::move(segment);
+  entry->imported = true;
+  entry->record = record;
+  imported_bytes_ += extent.size;
+  return Publish(std::move(entry));
+}
+
+std::optional<BlockTable::Location> BlockTable::Locate(const void* pointer, size_t bytes) {
+  const auto* address = static_cast<const std::byte*>(pointer);
+  const std::lock_guard lock(mutex_);
+  const Entry* entry = Lookup(address);
+  if (entry == nullptr || bytes > entry->size - (address - entry->data)) return std::nullopt;
+  const absl::StatusOr<ipc::Voucher> voucher = entry->segment->Voucher();
+  if (!voucher.ok()) return std::nullopt;
+  return Location{entry->segment->id(), *voucher,
+                  static_cast<uint64_t>(address - entry->segment->data())};
+}
+
+std::shared_ptr<Segment> BlockTable::FindSegment(const Token& id) {
+  std::shared_ptr<Segment> segment = attachments_.Find(id);
+  return segment != nullptr ? segment : heap_.Find(id);
+}
+
+absl::StatusOr<std::shared_ptr<Segment>> BlockTable::Attach(const Token& id,
+                                                            const ipc::Voucher& voucher,
+                                                            Deadline deadline) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::shared_ptr<Segment> segment = FindSegment(id)) return segment;
+    attachments_.Prune(/*spare_recent=*/false);
+  }
+  SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<ipc::SharedMemory> memory,
+                         ipc::SharedMemory::Attach(id, voucher, deadline));
+  SHOAL_ASSIGN_OR_RETURN(const std::shared_ptr<Segment> segment, Segment::Open(std::move(memory)));
+  const std::lock_guard lock(mutex_);
+  attachments_.Add(segment);  // Another thread may have been first.
+  StartTending();
+  return attachments_.Find(id);
+}
+
+void BlockTable::EmptyCache() {
+  const std::lock_guard lock(mutex_);
+  ReleaseDrained();
+  heap_.EmptyCache();
+  attachments_.Clear();
+}
+
+AllocatorStats BlockTable::Stats() {
+  const std::lock_guard lock(mutex_);
+  ReleaseDrained();
+  heap_.Reclaim();
+  AllocatorStats stats = heap_.stats();
+  stats.imported_bytes = imported_bytes_;
+  stats.imported_segments = attachments_.size();
+  stats.exports = exports_;
+  stats.imports = imports_;
+  return stats;
+}
+
+void BlockTable::StartTending() {
+  if (tending_) return;
+  // Without the thread, later calls do the same work. The next one tries again to start it.
+  absl::StatusOr<std::thread> thread = StartThread("shoal-allocator", [this] { Tend(); });
+  if (!thread.ok()) return;
+  thread->detach();
+  tending_ = true;
+}
+
+void BlockTable::Tend() {
+  for (Duration pause = kTendingInterval;;) {
+    std::this_thread::sleep_for(pause);
+    const std::lock_guard lock(mutex_);
+    const Clock::time_point start = Clock::now();
+    ReleaseDrained();
+    heap_.SweepLedgers();
+    attachments_.Prune(/*spare_recent=*/true);
+    // Very many blocks make the rounds rarer, and not the program slower.
+    pause =
+        std::clamp<Duration>((Clock::now() - start) * 100, kTendingInterval, 10 * kTendingInterval);
+  }
+}
+
+}  // namespace shoal::allocator

@@ -1,0 +1,49 @@
+load("//tools:rules.bzl", "shoal_library")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+shoal_library(
+    name = "event",
+    hdrs = ["event.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//base:deadline",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "host_queue",
+    srcs = ["host_queue.cc"],
+    hdrs = ["host_queue.h"],
+    deps = [
+        ":work_queue",
+        "//base:fork",
+        "//base:interrupt",
+        "//base:status",
+        "//base:thread",
+    ],
+)
+
+shoal_library(
+    name = "stream",
+    srcs = ["stream.cc"],
+    hdrs = ["stream.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":event",
+        ":host_queue",
+        ":work_queue",
+        "//base:deadline",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "work_queue",
+    hdrs = ["work_queue.h"],
+    deps = [
+        ":event",
+        "@absl",
+    ],
+)

@@ -1,0 +1,73 @@
+#ifndef SHOAL_STREAM_STREAM_H_
+#define SHOAL_STREAM_STREAM_H_
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "base/deadline.h"
+#include "stream/event.h"
+#include "stream/work_queue.h"
+
+namespace shoal {
+
+// A handle to a queue of work that runs in order, and waits for no other stream unless told to.
+// Copies name the same queue, and any thread may use them. Work that is queued still runs after
+// the last handle has gone. In a forked child, an inherited stream refuses new work.
+class Stream {
+ public:
+  // The default stream, whose work runs at once on the caller's thread.
+  Stream() = default;
+  explicit Stream(std::shared_ptr<WorkQueue> queue) : queue_(std::move(queue)) {}
+
+  // A new stream that runs on a thread of its own, started by its first work.
+  static Stream Host();
+
+  // Runs `task` after the earlier work. If it fails, later work still runs, and every later event
+  // reports the failure; the default stream returns it from here.
+  absl::Status Enqueue(Task task) const;
+
+  // Holds later work back until `event` is complete. Only the default stream makes the caller
+  // wait, and only it looks at `deadline`.
+  absl::Status Wait(const Event& event, Deadline deadline) const;
+
+  // An event for the work queued so far.
+  Event Record() const { return queue_ == nullptr ? Event() : queue_->Record(); }
+
+  bool is_default() const { return queue_ == nullptr; }
+  bool inherited() const { return queue_ != nullptr && queue_->inherited(); }
+
+  // Equal for handles to the same queue, and unique among the queues that exist.
+  const void* id() const { return queue_.get(); }
+  bool operator==(const Stream&) const = default;
+
+ private:
+  std::shared_ptr<WorkQueue> queue_;
+};
+
+// This thread's current host stream. A new thread, and a forked child, start on the default one.
+Stream CurrentStream();
+
+// Makes `stream` current on this thread, and returns the stream that was.
+Stream ExchangeCurrentStream(Stream stream);
+
+// Makes a stream current on this thread for a scope.
+class [[nodiscard]] StreamGuard {
+ public:
+  explicit StreamGuard(Stream stream) : previous_(ExchangeCurrentStream(std::move(stream))) {}
+  StreamGuard(const StreamGuard&) = delete;
+  StreamGuard& operator=(const StreamGuard&) = delete;
+  ~StreamGuard() { ExchangeCurrentStream(std::move(previous_)); }
+
+ private:
+  Stream previous_;
+};
+
+// An event for the unfinished or failed work of this thread's current host stream, if there is
+// any. One atomic load in a process that has never made a stream current.
+std::optional<Event> PendingWork();
+
+}  // namespace shoal
+
+#endif  // SHOAL_STREAM_STREAM_H_
