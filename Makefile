@@ -1,7 +1,67 @@
-BAZEL ?= bazel
-PYTHON ?= python3
+# Each target first installs what it is missing. docs/contributing.md describes the variables.
 
-.PHONY: extension
-extension:
-	SHOAL_PYTHON=$(PYTHON) $(BAZEL) build //backend/torch:_C.so
-	install -D -m 755 bazel-bin/backend/torch/_C.so python/shoal/_C.so
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shoal
+# One Python environment for each checkout and choice of PYTHON.
+ENV := $(CACHE)/envs/$(firstword $(shell echo "$(CURDIR) $(PYTHON)" | cksum))
+RUN := "$(ENV)/bin/python"
+
+export BAZEL PYTHON
+# Targets run the installed package, never the source folder.
+unexport PYTHONPATH SHOAL_PYTHON
+
+.NOTPARALLEL:
+.PHONY: demo test test-cc test-python bench conformance lint format extension
+.PHONY: build-tools test-tools lint-tools package
+
+demo: package
+	$(RUN) examples/train_ddp.py $(ARGS)
+
+test: test-cc test-python
+
+test-cc: test-tools
+	tools/bazel.sh test //...
+
+test-python: test-tools package
+	tools/setup.sh python "$(ENV)" pytest expecttest
+	$(RUN) -m pytest $(ARGS)
+
+bench: test-tools package
+	tools/bazel.sh build //benchmarks:all
+	$(RUN) benchmarks/compare.py $(ARGS)
+
+conformance: package
+	tools/setup.sh python "$(ENV)" pytest expecttest
+	$(RUN) tests/conformance/run.py $(ARGS)
+
+lint: lint-tools
+	$(RUN) tools/lint.py $(FILES)
+
+format: lint-tools
+	$(RUN) tools/lint.py --format $(FILES)
+
+# Builds the compiled module into python/shoal, for use with PYTHONPATH=python.
+extension: build-tools
+	$(if $(PYTHON),,tools/setup.sh python "$(ENV)")
+	SHOAL_PYTHON=$(if $(PYTHON),"$$(realpath -s "$$(command -v $(PYTHON))")",$(RUN)) \
+	  tools/bazel.sh build //backend/torch:_C.so
+	install -m 755 bazel-bin/backend/torch/_C.so python/shoal/_C.so
+
+package: build-tools
+	@tools/setup.sh python "$(ENV)"
+	@tools/setup.sh shoal "$(ENV)"
+
+BUILD_PACKAGES := g++ libabsl-dev libhwy-dev
+TEST_PACKAGES := git libgtest-dev libgmock-dev libgloo-dev libopenmpi-dev openmpi-bin
+
+build-tools:
+	@tools/setup.sh apt $(BUILD_PACKAGES)
+	@$(if $(BAZEL),,tools/setup.sh bazel)
+
+test-tools: build-tools
+	@tools/setup.sh apt $(TEST_PACKAGES)
+
+# The linters' versions are fixed, because each release finds or formats something new.
+lint-tools:
+	@tools/setup.sh apt $(BUILD_PACKAGES) $(TEST_PACKAGES) clang-format-19 clang-tidy-19
+	@tools/setup.sh buildifier
+	@tools/setup.sh python "$(ENV)" ruff==0.17.8 mypy==2.5.0

@@ -1,1 +1,3 @@
 # Build macros and developer scripts.
+
+exports_files(["torch_stamp.cc"])

@@ -40,7 +40,7 @@ def shoal_torch_library(name, copts = [], deps = [], **kwargs):
         **kwargs
     )
 
-def shoal_python_extension(name, copts = [], deps = [], **kwargs):
+def shoal_python_extension(name, srcs = [], copts = [], deps = [], **kwargs):
     """The Python module `name` (such as `_C.so`), which exports only its init function."""
     exports = name + ".lds"
     native.genrule(
@@ -51,6 +51,7 @@ def shoal_python_extension(name, copts = [], deps = [], **kwargs):
     )
     shoal_binary(
         name = name,
+        srcs = srcs + [Label("//tools:torch_stamp.cc")],
         copts = _TORCH_COPTS + copts,
         linkopts = ["-Wl,--version-script=$(location {})".format(exports)],
         linkshared = True,

@@ -1,0 +1,102 @@
+#!/bin/bash
+# Installs what a `make` target is missing, on Debian. All but system packages go in the user's
+# cache folder.
+#
+#   setup.sh apt PACKAGE...               system packages
+#   setup.sh bazel | buildifier           that tool
+#   setup.sh python ENV [REQUIREMENT...]  an environment with torch and the requirements
+#   setup.sh shoal ENV                    this checkout, as a package in that environment
+set -euo pipefail
+cd "$(dirname "$0")/.."
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/shoal
+conda=$(type -p micromamba mamba conda | head -n 1 || true)
+
+install_apt() {
+  # Elsewhere, the build names what it lacks.
+  command -v apt-get >/dev/null || return 0
+  local package missing=() sudo=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq || true # One unreachable source need not stop the install.
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}"
+}
+
+# Makes $cache/NAME from conda-forge packages. Fails if it can't, so that callers can fall back.
+install_conda() {
+  local prefix=$cache/$1
+  shift
+  [[ -e $prefix/.complete ]] && return
+  [[ -n $conda ]] || return 1
+  echo "Installing $* from conda-forge in $prefix"
+  rm -rf "$prefix"
+  "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$@" &&
+    touch "$prefix/.complete"
+}
+
+install_bazel() {
+  tools/bazel.sh --version &>/dev/null || install_conda bazel bazel=7 || install_apt bazel-bootstrap
+}
+
+install_buildifier() {
+  command -v buildifier >/dev/null || install_conda buildifier buildifier || true
+}
+
+# Sets PYTHON to an interpreter with torch, shared by all checkouts.
+install_torch() {
+  local venv=$cache/torch-pypi
+  if [[ ! -e $venv/.complete ]] && install_conda torch-conda python=3.11 pytorch-cpu=2.13 pip; then
+    PYTHON=$cache/torch-conda/bin/python
+    return
+  fi
+  PYTHON=$venv/bin/python
+  [[ -e $venv/.complete ]] && return
+  install_apt python3 python3-dev python3-venv
+  echo "Installing torch from PyPI in $venv (several GB)"
+  python3 -m venv --clear "$venv"
+  "$PYTHON" -m pip install torch
+  touch "$venv/.complete"
+}
+
+# The environment sees the packages of $PYTHON and takes all additions, so $PYTHON never changes.
+install_python() {
+  local env=$1
+  shift
+  [[ -n ${PYTHON:-} ]] || install_torch
+  local base
+  base=$("$PYTHON" -c 'import sys; print(sys.executable, sys.version)')
+  if [[ $(cat "$env/.base" 2>/dev/null) != "$base" ]]; then
+    "$PYTHON" -m venv --clear --without-pip "$env"
+    "$PYTHON" - >"$("$env/bin/python" -c 'import site; print(site.getsitepackages()[0])')/base.pth" <<'END'
+import site, sys
+for folder in sys.path:
+    if folder.endswith("-packages"):
+        print(f"import site; site.addsitedir({folder!r})")
+END
+    "$env/bin/python" -m pip --version &>/dev/null || "$env/bin/python" -m ensurepip
+    echo "$base" >"$env/.base"
+  fi
+  "$env/bin/python" -m pip install -q --disable-pip-version-check "setuptools>=77" torch numpy "$@"
+}
+
+install_shoal() {
+  local env=$1 inputs
+  inputs=$({
+    "$env/bin/python" third_party/locate_torch.py
+    find . \( -name '.?*' -o -name __pycache__ -o -name '*venv' -o -name docs -o -name tests \) \
+      -prune -o -type f -print0 | sort -z | xargs -0 sha256sum .bazelrc
+  } | sha256sum)
+  [[ $(cat "$env/.shoal" 2>/dev/null) == "$inputs" ]] && return
+  echo "Building Shoal and installing it in $env (minutes, the first time)"
+  rm -f "$env/.shoal"
+  "$env/bin/python" -m pip install -q --disable-pip-version-check --no-build-isolation --no-deps \
+    --force-reinstall .
+  echo "$inputs" >"$env/.shoal"
+}
+
+"install_$1" "${@:2}"
