@@ -12,3 +12,69 @@ shoal_library(
     visibility = ["//visibility:public"],
     deps = ["@absl"],
 )
+
+shoal_library(
+    name = "file_store",
+    srcs = ["file_store.cc"],
+    hdrs = ["file_store.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":store",
+        ":store_file",
+        ":store_format",
+        ":store_session",
+        "//base:deadline",
+        "//base:status",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "file_watch",
+    srcs = ["file_watch.cc"],
+    hdrs = ["file_watch.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//base:deadline",
+        "//base:fork",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "store_file",
+    srcs = ["store_file.cc"],
+    hdrs = ["store_file.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":store_format",
+        "//base:fork",
+        "//base:status",
+        "//base:token",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "store_format",
+    srcs = ["store_format.cc"],
+    hdrs = ["store_format.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "store_session",
+    srcs = ["store_session.cc"],
+    hdrs = ["store_session.h"],
+    visibility = ["//visibility:private"],
+    deps = [
+        ":file_watch",
+        ":store_file",
+        "//base:deadline",
+        "//base:fork",
+        "//base:interrupt",
+        "//base:status",
+        "@absl",
+    ],
+)

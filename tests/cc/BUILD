@@ -26,6 +26,16 @@ shoal_library(
 )
 
 shoal_test(
+    name = "file_store_test",
+    deps = [
+        ":ranks",
+        "//base:interrupt",
+        "//rendezvous:file_store",
+        "//rendezvous:file_watch",
+    ],
+)
+
+shoal_test(
     name = "reduce_test",
     deps = [
         ":reduce_reference",
