@@ -27,7 +27,9 @@ struct Range {
 };
 constexpr Range kTurn = {0, 1};
 constexpr Range kSeat = {1, 1};
-constexpr Range kTurnAndSeat = {0, 2};
+constexpr Range kCountedSeat = {2, 1};
+constexpr Range kBothSeats = {1, 2};
+constexpr Range kAllLocks = {0, 3};
 
 // The log is rewritten at twice its shortest size plus this, so that a write costs constant time
 // on average, and a small store is not rewritten every few writes.
@@ -43,6 +45,13 @@ absl::StatusOr<bool> TryLock(int fd, Range range, int16_t type) {
 }
 
 void Unlock(int fd, Range range) { TryLock(fd, range, F_UNLCK).IgnoreError(); }
+
+absl::StatusOr<bool> NobodyElseHolds(int fd, Range range) {
+  struct flock lock = {
+      .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = range.start, .l_len = range.length};
+  if (fcntl(fd, F_OFD_GETLK, &lock) != 0) return ErrnoError("looking for the file's users");
+  return lock.l_type == F_UNLCK;
+}
 
 absl::StatusOr<struct stat> Stat(int fd) {
   struct stat info = {};
@@ -79,23 +88,25 @@ absl::Status Truncate(int fd, uint64_t size) {
   return absl::OkStatus();
 }
 
+// True if the later commit's log is the earlier one's, and perhaps more.
+bool SameLog(const Commit& a, const Commit& b) { return a.job == b.job && a.epoch == b.epoch; }
+
 }  // namespace
 
 absl::StatusOr<bool> StoreFile::TryJoin(uint32_t world_size) {
-  return TryOpen(O_CREAT, [&] { return Enter(world_size); });
+  return TryOpen(O_CREAT, /*counted=*/world_size != 0, [&] { return Enter(world_size); });
 }
 
 absl::StatusOr<bool> StoreFile::TryRejoin(uint64_t job) {
-  return TryOpen(0, [&] {
+  return TryOpen(0, /*counted=*/false, [&] {
     SHOAL_RETURN_IF_ERROR(LoadWithTurn());
     if (commit_.job != job) return absl::NotFoundError("another job has taken over the file");
-    Commit next = commit_;
-    next.parked = 0;
-    return Publish(next);
+    return absl::OkStatus();
   });
 }
 
-absl::StatusOr<bool> StoreFile::TryOpen(int flags, absl::FunctionRef<absl::Status()> enter) {
+absl::StatusOr<bool> StoreFile::TryOpen(int flags, bool counted,
+                                        absl::FunctionRef<absl::Status()> enter) {
   const auto attempt = [&]() -> absl::StatusOr<bool> {
     // Looked at first, since merely opening a FIFO or a device has effects.
     if (struct stat info = {}; stat(path_.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
@@ -113,7 +124,8 @@ absl::StatusOr<bool> StoreFile::TryOpen(int flags, absl::FunctionRef<absl::Statu
     // The last user may have removed the file since it was opened.
     if (!locked || IsDetached()) return false;
     // Seats change only within a turn, so whoever has the turn can tell whether it is alone.
-    SHOAL_ASSIGN_OR_RETURN(const bool seated, TryLock(fd_.get(), kSeat, F_RDLCK));
+    SHOAL_ASSIGN_OR_RETURN(const bool seated,
+                           TryLock(fd_.get(), counted ? kBothSeats : kSeat, F_RDLCK));
     if (!seated) return false;
     SHOAL_RETURN_IF_ERROR(enter());
     Unlock(fd_.get(), kTurn);
@@ -125,17 +137,18 @@ absl::StatusOr<bool> StoreFile::TryOpen(int flags, absl::FunctionRef<absl::Statu
 }
 
 absl::Status StoreFile::Enter(uint32_t world_size) {
-  SHOAL_ASSIGN_OR_RETURN(const bool alone, IsAlone());
+  SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kSeat));
   const absl::Status loaded = LoadWithTurn();
   if (!loaded.ok() && !(alone && absl::IsDataLoss(loaded))) return loaded;
   // A file without users is either waiting for the rest of its job, or left over.
   const bool awaited =
       loaded.ok() && commit_.parked != 0 && (world_size == 0 || world_size == commit_.world_size);
   if (alone && !awaited) SHOAL_RETURN_IF_ERROR(StartJob());
+  if (world_size == 0) return absl::OkStatus();
 
   Commit next = commit_;
   next.world_size = std::max(next.world_size, world_size);
-  if (world_size != 0) ++next.joined;
+  ++next.joined;
   next.parked = 0;
   return Publish(next);
 }
@@ -159,14 +172,16 @@ absl::Status StoreFile::StartJob() {
 absl::StatusOr<bool> StoreFile::TryLeave() {
   if (!is_open()) return true;
   return TryWithTurn([&]() -> absl::Status {
-    SHOAL_ASSIGN_OR_RETURN(const bool alone, IsAlone());
-    if (alone && !IsDetached()) {
+    SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kSeat));
+    // Uncounted users don't delay parking: a forked child often ends without closing anything.
+    SHOAL_ASSIGN_OR_RETURN(const bool none_counted, NobodyElseHolds(fd_.get(), kCountedSeat));
+    if (none_counted && !IsDetached()) {
       SHOAL_RETURN_IF_ERROR(LoadWithTurn());
       if (commit_.joined < commit_.world_size) {
         Commit next = commit_;
         next.parked = 1;
         SHOAL_RETURN_IF_ERROR(Publish(next));
-      } else {
+      } else if (alone) {
         // A symbolic link is the caller's, and stays. A file that can't be removed is left over,
         // which is safe.
         std::error_code ignored;
@@ -181,7 +196,7 @@ absl::StatusOr<bool> StoreFile::TryLeave() {
 
 void StoreFile::Close() {
   // A child that is just being forked or spawned shares the open file, and would prolong its locks.
-  if (is_open()) Unlock(fd_.get(), kTurnAndSeat);
+  if (is_open()) Unlock(fd_.get(), kAllLocks);
   fd_ = {};
   Forget();
 }
@@ -233,27 +248,23 @@ absl::StatusOr<bool> StoreFile::TryWithTurn(absl::FunctionRef<absl::Status()> bo
   return true;
 }
 
-absl::StatusOr<bool> StoreFile::IsAlone() const {
-  struct flock lock = {
-      .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = kSeat.start, .l_len = kSeat.length};
-  if (fcntl(fd_.get(), F_OFD_GETLK, &lock) != 0) return ErrnoError("looking for the file's users");
-  return lock.l_type == F_UNLCK;
-}
-
 absl::StatusOr<StoreFile::Load> StoreFile::LoadChanges() {
   SHOAL_ASSIGN_OR_RETURN(const std::string header, ReadAt(fd_.get(), 0, kHeaderBytes));
   if (!header_.empty() && header == header_) return Load::kCurrent;
+  // One read could span two commits, and so find neither.
+  SHOAL_ASSIGN_OR_RETURN(const std::string header_again, ReadAt(fd_.get(), 0, kHeaderBytes));
+  if (header_again != header) return Load::kRaced;
   const std::optional<Commit> commit = store_format::DecodeHeader(header);
   if (!commit) return Load::kDamaged;
 
-  const bool grew = commit->job == commit_.job && commit->epoch == commit_.epoch &&
-                    commit->begin <= loaded_ && loaded_ <= commit->end;
+  const bool grew = SameLog(*commit, commit_) && commit->begin <= loaded_ && loaded_ <= commit->end;
   const uint64_t from = grew ? loaded_ : commit->begin;
   SHOAL_ASSIGN_OR_RETURN(const struct stat info, Stat(fd_.get()));
   const uint64_t to = std::clamp<uint64_t>(info.st_size, from, commit->end);
   SHOAL_ASSIGN_OR_RETURN(const std::string log, ReadAt(fd_.get(), from, to - from));
   SHOAL_ASSIGN_OR_RETURN(const std::string header_after, ReadAt(fd_.get(), 0, kHeaderBytes));
-  if (header_after != header) return Load::kRaced;
+  const std::optional<Commit> after = store_format::DecodeHeader(header_after);
+  if (!after || !SameLog(*after, *commit)) return Load::kRaced;
 
   if (!grew) table_ = {};
   commit_ = *commit;

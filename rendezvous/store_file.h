@@ -1,9 +1,10 @@
 // One user's hold on a FileStore's file, and its copy of the contents.
 //
-// Two bytes of the file are locked. Every user shares the "seat" for as long as it has the file
-// open, which tells a live job from a dead one. One user at a time has the "turn", to write. The
-// locks belong to the open file, so the kernel drops them at a death, and a forked child has none.
-// Readers need no turn: they trust what they read if the header has not changed meanwhile.
+// Locks on single bytes coordinate the users. One at a time has the "turn", to write. All share the
+// "seat" while they have the file open, which tells a live job from a dead one; those that count
+// toward the world size share a second. The locks belong to the open file, so the kernel drops them
+// at a death, and a forked child has none. Readers need no turn: they trust what they have read if
+// the log was not rewritten meanwhile.
 
 #ifndef SHOAL_RENDEZVOUS_STORE_FILE_H_
 #define SHOAL_RENDEZVOUS_STORE_FILE_H_
@@ -57,11 +58,10 @@ class StoreFile {
  private:
   enum class Load : uint8_t { kCurrent, kRaced, kCutShort, kDamaged };
 
-  absl::StatusOr<bool> TryOpen(int flags, absl::FunctionRef<absl::Status()> enter);
+  absl::StatusOr<bool> TryOpen(int flags, bool counted, absl::FunctionRef<absl::Status()> enter);
   absl::Status Enter(uint32_t world_size);
   absl::Status StartJob();
   absl::StatusOr<bool> TryWithTurn(absl::FunctionRef<absl::Status()> body);
-  absl::StatusOr<bool> IsAlone() const;
 
   absl::StatusOr<Load> LoadChanges();
   absl::Status LoadWithTurn();

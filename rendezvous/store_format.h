@@ -27,7 +27,7 @@ struct Commit {
   uint32_t epoch = 0;       // Changes whenever the log does anything but grow.
   uint32_t world_size = 0;  // Zero while unknown.
   uint32_t joined = 0;      // How many of those users have opened it.
-  uint32_t parked = 0;  // 1 if the last user closed it in good order, with others still to come.
+  uint32_t parked = 0;      // 1 if the last of them closed it in good order, with more to come.
 };
 
 // OK if a file that begins with `head` is a store of this version, or the unfinished start of one.

@@ -36,6 +36,44 @@ shoal_test(
 )
 
 shoal_test(
+    name = "file_store_faults_test",
+    data = ["data/file_store_v1.bin"],
+    deps = [
+        ":ranks",
+        "//base:interrupt",
+        "//rendezvous:file_store",
+        "//rendezvous:store_format",
+    ],
+)
+
+shoal_test(
+    name = "base_test",
+    deps = [
+        ":ranks",
+        "//base:bell",
+        "//base:deadline",
+        "//base:fork",
+        "//base:mapping",
+        "//base:status",
+        "//base:thread",
+        "//base:token",
+        "//base:unique_fd",
+        "//base:wire",
+    ],
+)
+
+shoal_test(
+    name = "ipc_test",
+    deps = [
+        ":ranks",
+        "//base:wire",
+        "//ipc:endpoint",
+        "//ipc:shared_memory",
+        "//ipc:socket",
+    ],
+)
+
+shoal_test(
     name = "reduce_test",
     deps = [
         ":reduce_reference",

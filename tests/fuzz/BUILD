@@ -10,3 +10,15 @@ shoal_library(
     ],
     alwayslink = True,
 )
+
+shoal_library(
+    name = "store_file_fuzzer",
+    testonly = True,
+    srcs = ["store_file_fuzzer.cc"],
+    deps = [
+        "//base:unique_fd",
+        "//rendezvous:file_store",
+        "//rendezvous:store_format",
+    ],
+    alwayslink = True,
+)
