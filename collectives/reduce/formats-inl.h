@@ -120,7 +120,8 @@ struct Float16Format {
 #if HWY_TARGET == HWY_SCALAR
       StoreVector(d16, hn::Set(d16, Float16::Narrow(hn::GetLane(value))), to, i);
 #else
-      StoreVector(d16, {hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), value).raw}, to, i);
+      const auto narrow = hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), value);
+      StoreVector(d16, hn::Vec<decltype(d16)>{narrow.raw}, to, i);
 #endif
     }
   }
