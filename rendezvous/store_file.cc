@@ -138,7 +138,7 @@ absl::StatusOr<bool> StoreFile::TryOpen(int flags, bool counted,
 
 absl::Status StoreFile::Enter(uint32_t world_size) {
   SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kSeat));
-  const absl::Status loaded = LoadWithTurn();
+  absl::Status loaded = LoadWithTurn();
   if (!loaded.ok() && !(alone && absl::IsDataLoss(loaded))) return loaded;
   // A file without users is either waiting for the rest of its job, or left over.
   const bool awaited =
@@ -242,7 +242,7 @@ bool StoreFile::IsDetached() const {
 absl::StatusOr<bool> StoreFile::TryWithTurn(absl::FunctionRef<absl::Status()> body) {
   SHOAL_ASSIGN_OR_RETURN(const bool locked, TryLock(fd_.get(), kTurn, F_WRLCK));
   if (!locked) return false;
-  const absl::Status status = body();
+  absl::Status status = body();
   if (is_open()) Unlock(fd_.get(), kTurn);
   if (!status.ok()) return status;
   return true;

@@ -73,7 +73,7 @@ Bytes Reduce(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
   if (at.first == expected.end()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure()
          << "byte " << at.first - expected.begin() << " of " << expected.size() << " is "
-         << int(*at.second) << ", not " << int(*at.first);
+         << std::to_integer<int>(*at.second) << ", not " << std::to_integer<int>(*at.first);
 }
 
 void ExpectReference(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
