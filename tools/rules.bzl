@@ -10,9 +10,6 @@ COPTS = [
     "-ffp-contract=off",
 ]
 
-# Files that include torch only convert arguments, and take most of the time of a build.
-_TORCH_COPTS = ["-O1"]
-
 def shoal_library(name, copts = [], **kwargs):
     native.cc_library(name = name, copts = COPTS + copts, **kwargs)
 
@@ -30,17 +27,16 @@ def shoal_test(name, deps = [], copts = [], **kwargs):
         **kwargs
     )
 
-def shoal_torch_library(name, copts = [], deps = [], **kwargs):
+def shoal_torch_library(name, deps = [], **kwargs):
     """A library that includes torch. `//...` leaves it out, so that it builds with no torch."""
     shoal_library(
         name = name,
-        copts = _TORCH_COPTS + copts,
         tags = ["manual"],
         deps = deps + ["@torch"],
         **kwargs
     )
 
-def shoal_python_extension(name, srcs = [], copts = [], deps = [], **kwargs):
+def shoal_python_extension(name, srcs = [], deps = [], **kwargs):
     """The Python module `name` (such as `_C.so`), which exports only its init function."""
     exports = name + ".lds"
     native.genrule(
@@ -52,7 +48,6 @@ def shoal_python_extension(name, srcs = [], copts = [], deps = [], **kwargs):
     shoal_binary(
         name = name,
         srcs = srcs + [Label("//tools:torch_stamp.cc")],
-        copts = _TORCH_COPTS + copts,
         linkopts = ["-Wl,--version-script=$(location {})".format(exports)],
         linkshared = True,
         tags = ["manual"],
