@@ -14,6 +14,7 @@ shoal_library(
         ":stats",
         ":ticket",
         "//base:deadline",
+        "//base:interrupt",
         "//base:status",
         "//ipc:endpoint",
         "//stream",

@@ -1,9 +1,12 @@
 #include "allocator/allocator.h"
 
+#include <thread>
+
 #include "absl/strings/str_cat.h"
 #include "allocator/block_table.h"
 #include "allocator/ledger.h"
 #include "allocator/ticket.h"
+#include "base/interrupt.h"
 #include "base/status.h"
 #include "ipc/endpoint.h"
 
@@ -48,6 +51,16 @@ absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline) {
   absl::StatusOr<BlockRef> block = BlockTable::Get().Import(*decoded, deadline);
   if (block.ok()) return block;
   return Annotate("receiving shared memory", Explain(block.status(), *decoded));
+}
+
+absl::Status AwaitImports(Deadline deadline) {
+  BlockTable* table = BlockTable::IfUsed();
+  while (table != nullptr && table->HasOpenTickets()) {
+    if (deadline.Expired()) return absl::DeadlineExceededError("a ticket has not been imported");
+    SHOAL_RETURN_IF_ERROR(CheckInterrupt());
+    std::this_thread::sleep_for(kWatchInterval);
+  }
+  return absl::OkStatus();
 }
 
 void RecordStream(const void* pointer, const Stream& stream) {

@@ -40,6 +40,9 @@ absl::StatusOr<std::string> Export(const void* pointer);
 // for a damaged ticket, FailedPrecondition for a used one, PermissionDenied for another user's.
 absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline);
 
+// Waits until every ticket that this process made has been imported, after which it may end.
+absl::Status AwaitImports(Deadline deadline);
+
 // Says that `stream` uses the block that `pointer` lies in. When this process drops the block, it
 // stays mapped, and no process reuses it, until the work that the stream had by then has ended.
 // Does nothing for null, or for memory that is not Shoal's.

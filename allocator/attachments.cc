@@ -49,6 +49,11 @@ void Attachments::Clear() {
   std::erase_if(entries_, [](const auto& item) { return item.second.Idle(); });
 }
 
+bool Attachments::HasOpenTickets() const {
+  return std::ranges::any_of(
+      entries_, [](const auto& item) { return item.second.segment->ledger().HasOpenClaims(); });
+}
+
 void Attachments::Inherit() {
   for (const auto& [id, entry] : entries_) entry.segment->Inherit();
 }

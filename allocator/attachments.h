@@ -33,6 +33,7 @@ class Attachments {
   // In a forked child: see Segment::Inherit.
   void Inherit();
 
+  bool HasOpenTickets() const;
   size_t size() const { return entries_.size(); }
 
  private:

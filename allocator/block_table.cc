@@ -155,6 +155,11 @@ absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadl
   return Publish(std::move(entry));
 }
 
+bool BlockTable::HasOpenTickets() {
+  const std::lock_guard lock(mutex_);
+  return heap_.HasOpenTickets() || attachments_.HasOpenTickets();
+}
+
 std::optional<BlockTable::Location> BlockTable::Locate(const void* pointer, size_t bytes) {
   const auto* address = static_cast<const std::byte*>(pointer);
   const std::lock_guard lock(mutex_);

@@ -42,6 +42,7 @@ class BlockTable {
   BlockRef Find(const void* pointer);
   absl::StatusOr<Ticket> Export(const void* pointer);
   absl::StatusOr<BlockRef> Import(const Ticket& ticket, Deadline deadline);
+  bool HasOpenTickets();
   void RecordStream(const void* pointer, const Stream& stream);
   std::optional<Location> Locate(const void* pointer, size_t bytes);
   absl::StatusOr<std::shared_ptr<Segment>> Attach(const Token& id, const ipc::Voucher& voucher,

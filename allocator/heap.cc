@@ -134,11 +134,17 @@ void Heap::Reclaim() {
   }
 }
 
-void Heap::SweepLedgers() {
+std::vector<std::shared_ptr<Segment>> Heap::Segments() const {
+  std::vector<std::shared_ptr<Segment>> segments;
   for (const Pool& pool : pools_) {
-    for (const auto& [start, segment] : pool.segments()) {
-      if (!lent_.contains(segment.get())) segment->ledger().Sweep();
-    }
+    for (const auto& [start, segment] : pool.segments()) segments.push_back(segment);
+  }
+  return segments;
+}
+
+void Heap::SweepLedgers() {
+  for (const std::shared_ptr<Segment>& segment : Segments()) {
+    if (!lent_.contains(segment.get())) segment->ledger().Sweep();
   }
   Reclaim();
 }
@@ -157,11 +163,13 @@ std::shared_ptr<Segment> Heap::Find(const Token& id) const {
   return nullptr;
 }
 
+bool Heap::HasOpenTickets() const {
+  return std::ranges::any_of(Segments(),
+                             [](const auto& segment) { return segment->ledger().HasOpenClaims(); });
+}
+
 std::vector<std::shared_ptr<Segment>> Heap::Abandon() {
-  std::vector<std::shared_ptr<Segment>> segments;
-  for (const Pool& pool : pools_) {
-    for (const auto& [start, segment] : pool.segments()) segments.push_back(segment);
-  }
+  std::vector<std::shared_ptr<Segment>> segments = Segments();
   *this = Heap();
   return segments;
 }

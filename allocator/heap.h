@@ -44,6 +44,8 @@ class Heap {
   // Null unless this process owns the segment.
   std::shared_ptr<Segment> Find(const Token& id) const;
 
+  bool HasOpenTickets() const;
+
   // In a forked child: gives up everything, and returns the segments.
   std::vector<std::shared_ptr<Segment>> Abandon();
 
@@ -51,6 +53,7 @@ class Heap {
   AllocatorStats stats() const;
 
  private:
+  std::vector<std::shared_ptr<Segment>> Segments() const;
   Pool& PoolFor(size_t size);
   std::byte* TakeCached(size_t size);
   absl::StatusOr<std::byte*> TakeFresh(size_t size, std::unique_lock<std::mutex>& lock);
