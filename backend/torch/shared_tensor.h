@@ -1,0 +1,39 @@
+// Tensors and storages over the allocator's blocks. Failures are thrown as c10::Error.
+
+#ifndef SHOAL_BACKEND_TORCH_SHARED_TENSOR_H_
+#define SHOAL_BACKEND_TORCH_SHARED_TENSOR_H_
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/Allocator.h>
+#include <c10/core/Storage.h>
+
+#include <cstddef>
+
+#include "allocator/block.h"
+#include "stream/stream.h"
+
+namespace shoal::torch_adapter {
+
+// Never destroyed. Thread-safe.
+c10::Allocator* SharedAllocator();
+
+// An uninitialized CPU tensor, whose storage stays in shared memory when it is resized.
+at::Tensor EmptyShared(c10::IntArrayRef sizes, c10::ScalarType dtype);
+
+// Whether the storage lies in a block, whoever made it. One that came back from NumPy may.
+bool IsShared(const c10::Storage& storage);
+
+// Moves the contents of a CPU storage into a block. No other thread may be using the storage.
+void MoveToShared(const c10::Storage& storage);
+
+// A storage that holds `block`, over `bytes` at `offset` in it. It can't be resized, since that
+// would part it from its peers without a word.
+c10::Storage StorageOver(BlockRef block, size_t offset, size_t bytes);
+
+// The work of `destination.copy_(source)` for dense CPU tensors of one shape, outside autograd. It
+// holds neither tensor, so that a stream's thread never has to release one.
+Task CopyTask(const at::Tensor& destination, const at::Tensor& source);
+
+}  // namespace shoal::torch_adapter
+
+#endif  // SHOAL_BACKEND_TORCH_SHARED_TENSOR_H_

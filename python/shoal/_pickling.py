@@ -1,0 +1,100 @@
+"""Keeps Shoal's tensors where they are when torch would move them to its own shared memory.
+
+Importing this module wraps torch's reducers for `multiprocessing`, and two methods of its storages.
+The wrappers pass every other tensor on to torch, unless the thread is one that `moves` them.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+
+from shoal._extension import _C
+
+Reduction = tuple[Callable[..., object], tuple[Any, ...]]
+
+# The threads whose pickling moves private tensors into Shoal's memory.
+moving_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+_registered: dict[type, Callable[[Any], Reduction]] = vars(ForkingPickler)["_extra_reducers"]
+_torch_reduce_tensor = _registered.get(torch.Tensor, reductions.reduce_tensor)
+_torch_reduce_storage = _registered.get(torch.UntypedStorage, reductions.reduce_storage)
+_torch_share_memory: Callable[..., Any] = torch.UntypedStorage.share_memory_
+_torch_is_shared: Callable[..., bool] = torch.UntypedStorage.is_shared
+
+
+@contextlib.contextmanager
+def moves() -> Iterator[None]:
+    """Makes this thread one of the `moving_threads` for a while."""
+    thread = threading.current_thread()
+    nested = thread in moving_threads
+    moving_threads.add(thread)
+    try:
+        yield
+    finally:
+        if not nested:
+            moving_threads.discard(thread)
+
+
+def move_if_private(value: torch.Tensor | torch.UntypedStorage) -> None:
+    """Shares a dense CPU tensor or a CPU storage, unless torch has: others may be using that."""
+    if isinstance(value, torch.Tensor):
+        if _C.is_shared(value) or not _C.is_plain(value):
+            return
+        value = value.untyped_storage()
+    if value.device.type == "cpu" and not _torch_is_shared(value):
+        _C.share_storage(value)
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Reduction:
+    if not _C.is_shared(tensor) and threading.current_thread() in moving_threads:
+        move_if_private(tensor)
+    # What is out of the ordinary takes torch's slower way, which ends in _reduce_storage.
+    sent = None if tensor._backward_hooks else _C.send_tensor(tensor)
+    if sent is None:
+        return _torch_reduce_tensor(tensor)
+    return (_tensor if type(tensor) is torch.Tensor else _parameter), sent
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Reduction:
+    if threading.current_thread() in moving_threads:
+        move_if_private(storage)
+    if not _C.is_shared_storage(storage):
+        return _torch_reduce_storage(storage)
+    return _storage, (_C.send_storage(storage),)
+
+
+def _tensor(*sent: Any) -> torch.Tensor:
+    return _C.receive_tensor(*sent)
+
+
+def _parameter(*sent: Any) -> torch.nn.Parameter:
+    tensor = _C.receive_tensor(*sent)
+    return torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad)
+
+
+def _storage(sent: tuple[bytes, int, int]) -> torch.UntypedStorage:
+    return _C.receive_storage(sent)
+
+
+@functools.wraps(_torch_share_memory)
+def _share_memory(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+    return self if _C.is_shared_storage(self) else _torch_share_memory(self, *args, **kwargs)
+
+
+@functools.wraps(_torch_is_shared)
+def _is_shared(self: torch.UntypedStorage) -> bool:
+    return _C.is_shared_storage(self) or _torch_is_shared(self)
+
+
+ForkingPickler.register(torch.Tensor, _reduce_tensor)
+ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)
+ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+torch.UntypedStorage.share_memory_ = _share_memory  # type: ignore[method-assign]
+torch.UntypedStorage.is_shared = _is_shared  # type: ignore[method-assign]

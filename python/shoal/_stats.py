@@ -1,0 +1,51 @@
+"""What this process has moved and allocated."""
+
+from typing import TypedDict
+
+import torch
+import torch.distributed as dist
+
+from shoal._extension import _C
+
+
+class Traffic(TypedDict):
+    """The calls of one operation that took one route, and the bytes that this rank passed."""
+
+    calls: int
+    bytes: int
+
+
+class Stats(TypedDict):
+    """The result of `stats`."""
+
+    operations: dict[str, dict[str, Traffic]]
+    allocator: dict[str, int]
+
+
+def stats(group: dist.ProcessGroup | None = None) -> Stats:
+    """Returns this rank's counters. It is not a collective.
+
+    Args:
+        group: A Shoal group. By default the world, if that exists and is one.
+
+    Returns:
+        Under `"operations"`, the group's calls and bytes by operation and then by route. Under
+        `"allocator"`, this process's figures for shared memory.
+    """
+    traffic = _traffic(dist.group.WORLD if group is None else group)
+    if traffic is None and group is not None:
+        raise ValueError("stats needs a Shoal group that this rank belongs to")
+    operations: dict[str, dict[str, Traffic]] = {}
+    for operation, route, calls, size in traffic or ():
+        operations.setdefault(operation, {})[route] = {"calls": calls, "bytes": size}
+    return {"operations": operations, "allocator": _C.allocator_stats()}
+
+
+def _traffic(group: object) -> list[tuple[str, str, int, int]] | None:
+    cpu = torch.device("cpu")
+    if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
+        return None
+    backend = group._get_backend(cpu)
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each backend.
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend.traffic() if hasattr(backend, "traffic") else None
