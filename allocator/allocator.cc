@@ -19,11 +19,15 @@ namespace {
 
 // A sender that has died and one that has let go of the segment fail an import alike, but a live
 // sender lets go only when its tickets are used.
-absl::Status Explain(const absl::Status& failure, const Ticket& ticket) {
+absl::Status Explain(const absl::Status& failure, const Ticket& ticket, Deadline deadline) {
   if (!absl::IsNotFound(failure) && !absl::IsPermissionDenied(failure)) return failure;
-  const absl::Status sender = ipc::Probe(ticket.voucher.address);
-  if (sender.ok()) return allocator::TicketUsedError();
-  return absl::IsNotFound(sender) ? allocator::SenderGoneError() : failure;
+  if (absl::Status probed = ipc::Probe(ticket.voucher.address); absl::IsPermissionDenied(probed)) {
+    return probed;
+  }
+  // A dying process may still be listening. Only a live one turns a request down.
+  absl::Status answer = ipc::Fetch({ticket.voucher.address, Token()}, deadline).status();
+  if (absl::IsPermissionDenied(answer)) return allocator::TicketUsedError();
+  return absl::IsNotFound(answer) ? allocator::SenderGoneError() : answer;
 }
 
 }  // namespace
@@ -50,7 +54,7 @@ absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline) {
   if (!decoded.ok()) return Annotate("receiving shared memory", decoded.status());
   absl::StatusOr<BlockRef> block = BlockTable::Get().Import(*decoded, deadline);
   if (block.ok()) return block;
-  return Annotate("receiving shared memory", Explain(block.status(), *decoded));
+  return Annotate("receiving shared memory", Explain(block.status(), *decoded, deadline));
 }
 
 absl::Status AwaitImports(Deadline deadline) {

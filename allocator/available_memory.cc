@@ -25,15 +25,14 @@ struct CgroupFiles {
   const char* mount;
   const char* limit;
   const char* usage;
-  std::array<const char*, 2> reclaimable;  // Keys of memory.stat.
+  const char* reclaimable;  // Keys of memory.stat, with commas between them.
 };
 
-constexpr CgroupFiles kVersion1 = {"/sys/fs/cgroup/memory",
-                                   "/memory.limit_in_bytes",
+constexpr CgroupFiles kVersion1 = {"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
                                    "/memory.usage_in_bytes",
-                                   {"total_inactive_file ", "total_active_file "}};
-constexpr CgroupFiles kVersion2 = {
-    "/sys/fs/cgroup", "/memory.max", "/memory.current", {"inactive_file ", "active_file "}};
+                                   "total_inactive_file,total_active_file"};
+constexpr CgroupFiles kVersion2 = {"/sys/fs/cgroup", "/memory.max", "/memory.current",
+                                   "inactive_file,active_file,slab_reclaimable"};
 
 std::string ReadFile(const std::string& path) {
   const UniqueFd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -76,7 +75,7 @@ uint64_t AvailableInCgroup(const std::string& root, const CgroupFiles& files, st
     if (limit < kNoLimit) {
       uint64_t used = NumberAfter("", ReadFile(folder + files.usage)).value_or(0);
       const std::string stat = ReadFile(folder + "/memory.stat");
-      for (const char* key : files.reclaimable) {
+      for (const absl::string_view key : absl::StrSplit(files.reclaimable, ',')) {
         used -= std::min(used, NumberAfter(key, stat).value_or(0));
       }
       least = std::min(least, limit - std::min(limit, used));

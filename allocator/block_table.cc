@@ -90,7 +90,7 @@ void BlockTable::Drop(std::unique_ptr<Entry> entry) {
 
 void BlockTable::Release(std::unique_ptr<Entry> entry) {
   if (entry->kept_for_good) {
-    new std::shared_ptr(entry->segment);  // Unmapping it would give up this process's seat.
+    kept_.push_back(std::move(entry));
   } else if (entry->imported) {
     imported_bytes_ -= entry->size;
     if (entry->record) entry->segment->ledger().Release(*entry->record, entry->passed_on);

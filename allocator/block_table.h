@@ -89,6 +89,7 @@ class BlockTable {
   Attachments attachments_;
   std::map<const std::byte*, Entry*> held_;
   std::vector<std::unique_ptr<Entry>> draining_;  // Dropped, and still in use by a stream.
+  std::vector<std::unique_ptr<Entry>> kept_;      // Dropped, and kept for good.
   bool tending_ = false;
   uint64_t imported_bytes_ = 0;
   uint64_t exports_ = 0;

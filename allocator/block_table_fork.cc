@@ -57,6 +57,7 @@ void BlockTable::AfterForkInChild() {
   tending_ = false;
   imported_bytes_ = exports_ = imports_ = 0;
   draining_.clear();
+  kept_.clear();
   for (const std::shared_ptr<Segment>& segment : heap_.Abandon()) attachments_.Add(segment);
   attachments_.Inherit();
   // The threads that were dropping these do not exist here.

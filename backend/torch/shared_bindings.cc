@@ -260,7 +260,9 @@ void BindMemory(py::module_& module) {
   module.def("send_tensor", &SendTensor);
   module.def("receive_tensor", &ReceiveTensor);
   module.def("await_receivers", [](double seconds) {
-    return WithoutGil([&] { return AwaitImports(AfterSeconds(seconds)); }).ok();
+    const absl::Status status = WithoutGil([&] { return AwaitImports(AfterSeconds(seconds)); });
+    if (!absl::IsDeadlineExceeded(status)) Check(status);
+    return status.ok();
   });
   module.def("empty_cache", [] {
     QueuedCopies::Get().ReleaseFinished();

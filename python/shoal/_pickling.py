@@ -13,7 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
+import torch.multiprocessing  # Registers its reducers.
 
 from shoal._extension import _C
 
@@ -23,8 +23,8 @@ Reduction = tuple[Callable[..., object], tuple[Any, ...]]
 moving_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 _registered: dict[type, Callable[[Any], Reduction]] = vars(ForkingPickler)["_extra_reducers"]
-_torch_reduce_tensor = _registered.get(torch.Tensor, reductions.reduce_tensor)
-_torch_reduce_storage = _registered.get(torch.UntypedStorage, reductions.reduce_storage)
+_torch_reduce_tensor = _registered[torch.Tensor]
+_torch_reduce_storage = _registered[torch.UntypedStorage]
 _torch_share_memory: Callable[..., Any] = torch.UntypedStorage.share_memory_
 _torch_is_shared: Callable[..., bool] = torch.UntypedStorage.is_shared
 
@@ -97,4 +97,4 @@ ForkingPickler.register(torch.Tensor, _reduce_tensor)
 ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)
 ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
 torch.UntypedStorage.share_memory_ = _share_memory  # type: ignore[method-assign]
-torch.UntypedStorage.is_shared = _is_shared  # type: ignore[method-assign]
+torch.UntypedStorage.is_shared = _is_shared  # type: ignore[assignment, method-assign]

@@ -158,5 +158,7 @@ def _require_stream(stream: object) -> Stream:
     return stream
 
 
+_default_stream = current_stream()  # Held, so that every thread finds the same object.
+
 # A copy must not be running while torch's libraries are torn down.
 atexit.register(_C.finish_copies)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import SupportsIndex, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 
@@ -53,7 +53,7 @@ def empty_cache() -> None:
 
 def as_shape(shape: object) -> tuple[int, ...]:
     """Converts an integer or a sequence of them."""
-    lengths = shape if isinstance(shape, Sequence) else (shape,)
+    lengths: Sequence[Any] = shape if isinstance(shape, Sequence) else (shape,)
     return tuple(map(operator.index, lengths))
 
 

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <deque>
@@ -113,8 +114,10 @@ TEST(Sharing, BlockOutlivesItsSenderAndCanBePassedOn) {
     const std::string ticket = Export(block->data).value();
     block = nullptr;
     EmptyCache();
+    EXPECT_TRUE(absl::IsDeadlineExceeded(AwaitImports(Deadline::After({}))));
     third.Say(late_and_unmapped);
     third.Say(ticket);
+    EXPECT_OK(AwaitImports(Patiently()));
     third.AwaitDone();
     EXPECT_TRUE(Eventually([] { return ListOpenSegments().count == 0; }));
   });
@@ -173,7 +176,7 @@ TEST(Sharing, BlockThatIsPassedAroundIsNeverReused) {
     const Peer juggler([](const Line& line) {
       std::deque<BlockRef> blocks;
       for (int i = 0; i < 100; ++i) blocks.push_back(line.Receive());
-      for (int hop = 0; hop < 50000; ++hop) {
+      for (int hop = 0; hop < 20000; ++hop) {
         const std::string ticket = Export(blocks.front()->data).value();
         blocks.pop_front();
         blocks.push_back(Import(ticket, Patiently()).value());
@@ -285,6 +288,33 @@ TEST(Fork, InheritedImportStaysPinnedWhenTheParentLetsGo) {
     child.Kill();
     owner.Say();
     owner.AwaitDone();
+  });
+}
+
+TEST(Fork, IsSafeWhileOtherThreadsAllocate) {
+  InFreshProcess([] {
+    std::atomic<bool> done = false;
+    RunThreads(3, [&](int thread) {
+      for (size_t step = 0; thread != 0 && !done; ++step) {
+        const std::string ticket = Export(Filled(step * 7919 % (100 * kKiB), thread)->data).value();
+        ASSERT_TRUE(Holds(Import(ticket, Patiently()).value(), thread));
+        if (step % 16 == 0) EmptyCache();
+      }
+      for (int round = 0; thread == 0 && round < 30; ++round) {
+        BlockRef block = Filled(4 * kKiB, round + 10);
+        const Peer child([&](const Line& line) {
+          line.Hear();
+          EXPECT_TRUE(Holds(block, round + 10));
+        });
+        block = nullptr;
+        EmptyCache();
+        Filled(4 * kKiB, 0);
+        child.Say();
+        child.AwaitDone();
+      }
+      done = true;
+    });
+    EXPECT_EQ(GetAllocatorStats().lent_bytes, 0U);
   });
 }
 

@@ -4,7 +4,7 @@ import multiprocessing
 import multiprocessing.context
 import multiprocessing.pool
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from shoal.multiprocessing import _channels, _processes
 
@@ -21,7 +21,7 @@ class _Pool(multiprocessing.pool.Pool):
 class Context(multiprocessing.context.BaseContext):
     """Has the interface of the `multiprocessing` module, for one start method."""
 
-    Process: type[_processes.SharingProcess]
+    Process: ClassVar[type[_processes.SharingProcess]]
 
     def get_context(self, method: str | None = None) -> "Context":  # type: ignore[override]
         """Returns the context for "spawn", "fork" or "forkserver"; by default, this one."""
@@ -62,15 +62,15 @@ class Context(multiprocessing.context.BaseContext):
         super().set_forkserver_preload([*module_names, _processes.__name__])
 
 
-class _ForkContext(Context, multiprocessing.context.ForkContext):  # type: ignore[misc]
+class _ForkContext(Context, multiprocessing.context.ForkContext):
     Process = _processes.ForkProcess
 
 
-class _SpawnContext(Context, multiprocessing.context.SpawnContext):  # type: ignore[misc]
+class _SpawnContext(Context, multiprocessing.context.SpawnContext):
     Process = _processes.SpawnProcess
 
 
-class _ForkServerContext(Context, multiprocessing.context.ForkServerContext):  # type: ignore[misc]
+class _ForkServerContext(Context, multiprocessing.context.ForkServerContext):
     Process = _processes.ForkServerProcess
 
 

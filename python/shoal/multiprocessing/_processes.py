@@ -18,7 +18,7 @@ from shoal._pickling import move_if_private, moves
 class SharingProcess(BaseProcess):
     """What this module's processes add to the standard ones."""
 
-    _start_method: str | None
+    _start_method: Any
 
     # How long a process that has finished waits for its last tensors to be received. Enough for a
     # receiver that is already waiting, and little for a parent that joins first.
@@ -84,8 +84,8 @@ class _TensorMover(pickle.Pickler):
             move_if_private(obj)
             return object, ()
         try:
-            _, *parts = obj.__reduce_ex__(5)
-            return object, (), [parts[:3], *(list(items or ()) for items in parts[3:5])]
+            reduced = obj.__reduce_ex__(5)  # A callable, arguments, state, and two iterators.
+            return object, (), [reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
         except Exception:
             return object, ()
 
