@@ -75,3 +75,39 @@ shoal_library(
     hdrs = ["wire.h"],
     deps = ["@absl"],
 )
+
+shoal_library(
+    name = "callbacks",
+    srcs = ["callbacks.cc"],
+    hdrs = ["callbacks.h"],
+    deps = [
+        ":deadline",
+        ":fork",
+        ":thread",
+    ],
+)
+
+shoal_library(
+    name = "completion",
+    srcs = ["completion.cc"],
+    hdrs = ["completion.h"],
+    deps = [
+        ":callbacks",
+        ":deadline",
+        ":interrupt",
+        ":status",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "cpus",
+    srcs = ["cpus.cc"],
+    hdrs = ["cpus.h"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "version",
+    hdrs = ["version.h"],
+)

@@ -25,6 +25,9 @@ class Bell {
     return ticket;
   }
 
+  // A ticket for a sleep that only Wake ends, unless someone arms the bell meanwhile.
+  uint32_t Peek() const { return word_.load(std::memory_order_seq_cst); }
+
   // Spares wakers the system call while the caller polls on the sleepers' behalf. It must call
   // Arm and look at the condition again when it stops.
   void Disarm() {

@@ -10,6 +10,13 @@
 #include "absl/strings/str_cat.h"
 
 namespace shoal {
+namespace {
+
+constinit thread_local bool on_background_thread = false;
+
+}  // namespace
+
+bool OnBackgroundThread() { return on_background_thread; }
 
 absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> body) {
   sigset_t blocked;
@@ -23,6 +30,7 @@ absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> 
   try {
     return std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
+      on_background_thread = true;
       body();
     });
   } catch (const std::system_error& error) {

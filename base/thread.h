@@ -12,6 +12,9 @@ namespace shoal {
 // that they reach the program's own threads.
 absl::StatusOr<std::thread> StartThread(const char* name, std::function<void()> body);
 
+// Whether StartThread started the calling thread.
+bool OnBackgroundThread();
+
 }  // namespace shoal
 
 #endif  // SHOAL_BASE_THREAD_H_

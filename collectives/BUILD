@@ -15,3 +15,81 @@ shoal_library(
     name = "reduction",
     hdrs = ["reduction.h"],
 )
+
+shoal_library(
+    name = "buffer",
+    hdrs = ["buffer.h"],
+    deps = [
+        ":dtype",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "operation",
+    hdrs = ["operation.h"],
+)
+
+shoal_library(
+    name = "collective",
+    hdrs = ["collective.h"],
+    deps = [
+        ":buffer",
+        ":operation",
+        ":reduction",
+        "//base:deadline",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "call",
+    srcs = ["call.cc"],
+    hdrs = ["call.h"],
+    deps = [
+        ":collective",
+        "//base:deadline",
+        "//base:status",
+        "//collectives/reduce",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "signature",
+    srcs = ["signature.cc"],
+    hdrs = ["signature.h"],
+    deps = [
+        ":call",
+        "//rendezvous:rank_names",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "transfer",
+    hdrs = ["transfer.h"],
+    deps = [
+        ":buffer",
+        ":operation",
+        "//base:completion",
+        "//base:deadline",
+    ],
+)
+
+shoal_library(
+    name = "route",
+    hdrs = ["route.h"],
+)
+
+shoal_library(
+    name = "communicator",
+    hdrs = ["communicator.h"],
+    deps = [
+        ":call",
+        ":route",
+        ":transfer",
+        "//base:deadline",
+        "@absl",
+    ],
+)

@@ -78,3 +78,54 @@ shoal_library(
         "@absl",
     ],
 )
+
+shoal_library(
+    name = "rank_names",
+    srcs = ["rank_names.cc"],
+    hdrs = ["rank_names.h"],
+    deps = ["@absl"],
+)
+
+shoal_library(
+    name = "messages",
+    srcs = ["messages.cc"],
+    hdrs = ["messages.h"],
+    deps = [
+        "//base:token",
+        "//base:wire",
+        "//ipc:endpoint",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "rendezvous",
+    srcs = ["rendezvous.cc"],
+    hdrs = ["rendezvous.h"],
+    deps = [
+        ":messages",
+        ":rank_names",
+        ":store",
+        "//base:deadline",
+        "//base:interrupt",
+        "//base:status",
+        "//base:token",
+        "//base:version",
+        "//base:wire",
+        "//ipc:endpoint",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "machines",
+    srcs = ["machines.cc"],
+    hdrs = ["machines.h"],
+    deps = [
+        ":rendezvous",
+        "//base:status",
+        "//base:wire",
+        "//ipc:endpoint",
+        "@absl",
+    ],
+)

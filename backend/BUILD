@@ -1,0 +1,82 @@
+load("//tools:rules.bzl", "shoal_library")
+
+package(default_visibility = [
+    "//backend:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+shoal_library(
+    name = "sequencer",
+    srcs = ["sequencer.cc"],
+    hdrs = ["sequencer.h"],
+    deps = [
+        "//base:completion",
+        "//base:status",
+        "//base:thread",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "routing",
+    srcs = ["routing.cc"],
+    hdrs = ["routing.h"],
+    deps = [
+        "//base:deadline",
+        "//base:status",
+        "//collectives:communicator",
+        "//collectives/shm:shm_communicator",
+        "//rendezvous",
+        "//rendezvous:machines",
+        "//rendezvous:rank_names",
+        "//rendezvous:store",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "traffic",
+    hdrs = ["traffic.h"],
+    deps = [
+        "//collectives:operation",
+        "//collectives:route",
+    ],
+)
+
+shoal_library(
+    name = "process_group",
+    srcs = ["process_group.cc"],
+    hdrs = ["process_group.h"],
+    visibility = ["//visibility:public"],
+)
+
+# Work and Engine refer to each other.
+shoal_library(
+    name = "engine",
+    srcs = [
+        "engine.cc",
+        "work.cc",
+    ],
+    hdrs = [
+        "engine.h",
+        "work.h",
+    ],
+    deps = [
+        ":sequencer",
+        ":traffic",
+        "//allocator",
+        "//base:completion",
+        "//base:deadline",
+        "//base:fork",
+        "//base:interrupt",
+        "//base:status",
+        "//collectives:call",
+        "//collectives:collective",
+        "//collectives:communicator",
+        "//collectives:transfer",
+        "//rendezvous:rank_names",
+        "//stream",
+        "//stream:event",
+        "@absl",
+    ],
+)

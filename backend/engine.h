@@ -1,0 +1,87 @@
+#ifndef SHOAL_BACKEND_ENGINE_H_
+#define SHOAL_BACKEND_ENGINE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "backend/sequencer.h"
+#include "backend/traffic.h"
+#include "backend/work.h"
+#include "base/deadline.h"
+#include "collectives/collective.h"
+#include "collectives/communicator.h"
+#include "rendezvous/rank_names.h"
+#include "stream/event.h"
+
+namespace shoal {
+
+// A group's state, shared by its ProcessGroup and its Works: it numbers and orders the calls,
+// hands them to the communicator, and ends them. Thread-safe. Never touched by a forked child.
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  using Runner = absl::FunctionRef<absl::Status(const Collective&)>;
+
+  Engine(std::unique_ptr<Communicator> communicator, int rank, RankNames names, Duration timeout);
+
+  int rank() const { return rank_; }
+  const RankNames& names() const { return names_; }
+  Duration timeout() const { return timeout_.load(std::memory_order_relaxed); }
+  void set_timeout(Duration timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
+  uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
+  const TrafficCounter& traffic() const { return traffic_; }
+
+  absl::Status Run(absl::FunctionRef<absl::Status(Runner)> batch);
+  Work Start(std::function<absl::Status(Runner)> batch);
+  Work Post(Operation operation, Buffer buffer, int peer, int64_t tag);
+
+  // Work that could not be started.
+  static Work Failed(const absl::Status& status);
+
+  // OK once `completion` is done, helping it along if it can. An interrupt fails the group.
+  absl::Status Await(Completion& completion, Transfer* transfer, Duration timeout);
+
+  // Fails the group with "<this rank>: <cause>".
+  void Abort(const absl::Status& cause);
+  absl::Status failure();
+
+  // Lets pending work end until `deadline`, cancels the rest, and leaves the group.
+  void Shutdown(Deadline deadline);
+
+ private:
+  // These need the turn.
+  absl::Status RunBatch(absl::FunctionRef<absl::Status(Runner)> batch,
+                        const std::optional<Event>& earlier_work);
+  absl::Status RunCollective(const Collective& collective);
+
+  absl::Status AwaitEvent(const Event& event);
+
+  // Null once shut down.
+  std::shared_ptr<Communicator> communicator();
+
+  const int rank_;
+  const RankNames names_;
+  std::atomic<Duration> timeout_;
+  TrafficCounter traffic_;
+  Sequencer sequencer_;
+
+  // Changed only with both the turn and the mutex, so either is enough to read it.
+  std::mutex mutex_;
+  std::shared_ptr<Communicator> communicator_;
+
+  // Changed only with the turn.
+  std::atomic<uint64_t> calls_{0};
+  absl::Status failed_call_;
+};
+
+// What a forked child gets from its parent's groups and works.
+absl::Status InheritedGroupError();
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_ENGINE_H_

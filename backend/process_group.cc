@@ -1,0 +1,152 @@
+#include "backend/process_group.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "allocator/allocator.h"
+#include "backend/engine.h"
+#include "backend/routing.h"
+#include "base/status.h"
+
+namespace shoal {
+namespace {
+
+// Enough for peers that are only a little behind, and too little to hold up an exit.
+constexpr Duration kDestructorGrace = std::chrono::seconds(2);
+
+// Outside the range of users' tags.
+constexpr int64_t kArrivalTag = int64_t{1} << 32;
+
+// A Collective with copies of its lists, and a hold on those of its buffers that are Shoal's.
+class HeldCollective {
+ public:
+  explicit HeldCollective(const Collective& collective)
+      : collective_(collective),
+        inputs_(collective.input.list.begin(), collective.input.list.end()),
+        outputs_(collective.output.list.begin(), collective.output.list.end()) {
+    collective_.input.list = inputs_;
+    collective_.output.list = outputs_;
+    for (const Parts* parts : {&collective.input, &collective.output}) {
+      for (const Buffer& buffer : parts->buffers()) {
+        if (auto block = Retain(buffer.data)) blocks_.push_back(std::move(block));
+      }
+    }
+  }
+  HeldCollective(const HeldCollective&) = delete;
+  HeldCollective& operator=(const HeldCollective&) = delete;
+
+  const Collective& get() const { return collective_; }
+
+ private:
+  Collective collective_;
+  std::vector<Buffer> inputs_;
+  std::vector<Buffer> outputs_;
+  std::vector<std::shared_ptr<const void>> blocks_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store, int rank, int size,
+                                                                   const GroupOptions& options) {
+  constexpr int kMaxSize = 1 << 16;
+  if (size < 1 || size > kMaxSize || rank < 0 || rank >= size) {
+    return absl::InvalidArgumentError(absl::StrCat("there is no rank ", rank, " in a group of ",
+                                                   size, ", and a group has 1 to ", kMaxSize,
+                                                   " ranks"));
+  }
+  if (!options.global_ranks.empty() && std::ssize(options.global_ranks) != size) {
+    return absl::InvalidArgumentError("global_ranks must have one entry for each rank");
+  }
+  RankNames names(size, options.global_ranks);
+  auto communicator = Connect(store, rank, names, options.timeout);
+  if (!communicator.ok()) return Annotate("joining the group", communicator.status());
+  return std::unique_ptr<ProcessGroup>(new ProcessGroup(
+      std::make_shared<Engine>(*std::move(communicator), rank, std::move(names), options.timeout),
+      rank, size));
+}
+
+ProcessGroup::ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size)
+    : engine_(std::move(engine)), rank_(rank), size_(size) {}
+
+ProcessGroup::~ProcessGroup() {
+  if (stamp_.inherited()) {
+    // Its threads and locks are the parent's, so the engine is kept for ever.
+    [[maybe_unused]] const auto* abandoned = new std::shared_ptr<Engine>(std::move(engine_));
+  }
+  Shutdown(kDestructorGrace);
+}
+
+absl::Status ProcessGroup::Run(const Collective& collective) {
+  return RunBatch([&](Runner run) { return run(collective); });
+}
+
+Work ProcessGroup::Start(const Collective& collective) {
+  return StartBatch([held = std::make_shared<HeldCollective>(collective)](Runner run) {
+    return run(held->get());
+  });
+}
+
+absl::Status ProcessGroup::RunBatch(absl::FunctionRef<absl::Status(Runner)> batch) {
+  return stamp_.inherited() ? InheritedGroupError() : engine_->Run(batch);
+}
+
+Work ProcessGroup::StartBatch(std::function<absl::Status(Runner)> batch) {
+  return stamp_.inherited() ? Engine::Failed(InheritedGroupError())
+                            : engine_->Start(std::move(batch));
+}
+
+Work ProcessGroup::Send(Buffer buffer, int destination, int tag) {
+  if (stamp_.inherited()) return Engine::Failed(InheritedGroupError());
+  return engine_->Post(Operation::kSend, buffer, destination, tag);
+}
+
+Work ProcessGroup::Receive(Buffer buffer, int source, int tag) {
+  if (stamp_.inherited()) return Engine::Failed(InheritedGroupError());
+  return engine_->Post(Operation::kReceive, buffer, source, tag);
+}
+
+absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* late) {
+  SHOAL_RETURN_IF_ERROR(Annotate("monitored_barrier", failure()));
+  // Every rank tells every other, so that each can name the late ones, even if rank 0 is one.
+  const Deadline deadline = Deadline::After(timeout);
+  std::vector<Work> announcements;
+  std::vector<Work> arrivals;
+  for (int peer = 0; peer < size_; ++peer) {
+    announcements.push_back(engine_->Post(Operation::kSend, {}, peer, kArrivalTag));
+    arrivals.push_back(engine_->Post(Operation::kReceive, {}, peer, kArrivalTag));
+  }
+  std::vector<int> missing;
+  for (int peer = 0; peer < size_; ++peer) {
+    if (!arrivals[peer].Wait(deadline.Remaining()).ok()) missing.push_back(peer);
+  }
+  if (missing.empty()) {
+    for (const Work& announcement : announcements) SHOAL_RETURN_IF_ERROR(announcement.Wait());
+    return absl::OkStatus();
+  }
+  Abort(absl::StrCat("timed out (the timeout is ", FormatDuration(timeout), ") waiting for ",
+                     engine_->names().List(missing), " to reach a monitored barrier"));
+  if (late != nullptr) *late = missing;
+  return Annotate("monitored_barrier", failure());
+}
+
+Duration ProcessGroup::timeout() const { return engine_->timeout(); }
+
+void ProcessGroup::SetTimeout(Duration timeout) { engine_->set_timeout(timeout); }
+
+void ProcessGroup::Abort(absl::string_view reason) {
+  if (!stamp_.inherited()) engine_->Abort(absl::AbortedError(reason));
+}
+
+void ProcessGroup::Shutdown(Duration grace) {
+  if (!stamp_.inherited()) engine_->Shutdown(Deadline::After(grace));
+}
+
+absl::Status ProcessGroup::failure() const {
+  return stamp_.inherited() ? InheritedGroupError() : engine_->failure();
+}
+
+uint64_t ProcessGroup::calls() const { return engine_->calls(); }
+
+std::vector<Traffic> ProcessGroup::traffic() const { return engine_->traffic().Read(); }
+
+}  // namespace shoal

@@ -1,0 +1,113 @@
+// Shoal's C++ API.
+//
+//   auto store = shoal::FileStore::Open(path, size);
+//   auto group = shoal::ProcessGroup::Create(**store, rank, size);
+//   std::vector<float> values = ...;
+//   absl::Status status = (*group)->Run(shoal::AllReduce(values));
+
+#ifndef SHOAL_BACKEND_PROCESS_GROUP_H_
+#define SHOAL_BACKEND_PROCESS_GROUP_H_
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "backend/traffic.h"
+#include "backend/work.h"
+#include "base/deadline.h"
+#include "base/fork.h"
+#include "collectives/collective.h"
+#include "collectives/transfer.h"
+#include "rendezvous/store.h"
+
+namespace shoal {
+
+struct GroupOptions {
+  // The longest wait for a peer, in joining and in each call. It starts anew when data moves.
+  Duration timeout = std::chrono::minutes(30);
+
+  // For a subgroup: each member's rank in the whole job, by which errors then name it.
+  std::vector<int> global_ranks;
+};
+
+// One rank's membership of a group. Thread-safe.
+//
+// Collectives run in the order issued, after the earlier work of the issuing thread's current
+// stream, and all ranks must issue the same ones. A death, a timeout, a disagreement or an abort
+// fails the group on every rank: pending and later calls return an error that names the cause.
+// Arguments that are bad on every rank give InvalidArgument, and the group goes on. In a forked
+// child every call fails, and destroying the group is harmless.
+class ProcessGroup {
+ public:
+  // Returns when all `size` ranks have joined. `store` is not used after that.
+  static absl::StatusOr<std::unique_ptr<ProcessGroup>> Create(Store& store, int rank, int size,
+                                                              const GroupOptions& options = {});
+
+  ProcessGroup(const ProcessGroup&) = delete;
+  ProcessGroup& operator=(const ProcessGroup&) = delete;
+
+  // Shutdown, with two seconds for pending work.
+  ~ProcessGroup();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // Returns when this rank's output is complete and its buffers are its own again. While peers
+  // keep up, this allocates nothing and makes no system call.
+  absl::Status Run(const Collective& collective);
+
+  // The same without waiting. Lists of buffers are copied, and Shoal's own blocks are retained.
+  Work Start(const Collective& collective);
+
+  // A batch makes any number of collectives through its argument, with none of another thread's
+  // in between, and may prepare each from the last one's results. It must not throw, or call the
+  // group. If it returns an error of its own, the group fails.
+  using Runner = absl::FunctionRef<absl::Status(const Collective&)>;
+  absl::Status RunBatch(absl::FunctionRef<absl::Status(Runner)> batch);
+  Work StartBatch(std::function<absl::Status(Runner)> batch);
+
+  // Messages progress apart from collectives. They match by source and tag, in order within a
+  // pair and tag, and both sides must pass the same dtype and count. A send of up to 64 KiB ends
+  // without its receive. The timeout starts when Wait() or OnDone is called on the Work.
+  Work Send(Buffer buffer, int destination, int tag = 0);
+  Work Receive(Buffer buffer, int source, int tag = 0);  // `source` may be kAnySource.
+
+  // A barrier, apart from the order of collectives, that fails the group unless all ranks arrive
+  // within `timeout`. The ranks that did not are named in the error, and put in `late`.
+  absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late = nullptr);
+
+  Duration timeout() const;
+  void SetTimeout(Duration timeout);
+
+  // Fails the group. Pending work ends promptly, on every rank.
+  void Abort(absl::string_view reason = "aborted the group");
+
+  // Lets pending collectives and sends end, for `grace` at most, cancels pending receives, and
+  // leaves the group. With nothing pending, or after a failure, it needs no peer.
+  void Shutdown(Duration grace = kForever);
+
+  // Why calls fail, or OK.
+  absl::Status failure() const;
+
+  // How many collectives have begun.
+  uint64_t calls() const;
+  std::vector<Traffic> traffic() const;
+
+ private:
+  ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size);
+
+  std::shared_ptr<Engine> engine_;
+  const int rank_;
+  const int size_;
+  const ProcessStamp stamp_;
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_PROCESS_GROUP_H_

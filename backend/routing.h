@@ -1,0 +1,21 @@
+#ifndef SHOAL_BACKEND_ROUTING_H_
+#define SHOAL_BACKEND_ROUTING_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "base/deadline.h"
+#include "collectives/communicator.h"
+#include "rendezvous/rank_names.h"
+#include "rendezvous/store.h"
+
+namespace shoal {
+
+// Meets the other ranks, and builds the communicator that suits where they are. The one place
+// where that is decided, and from what all ranks have seen alike.
+absl::StatusOr<std::unique_ptr<Communicator>> Connect(Store& store, int rank,
+                                                      const RankNames& names, Duration timeout);
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_ROUTING_H_

@@ -1,0 +1,65 @@
+#ifndef SHOAL_BACKEND_SEQUENCER_H_
+#define SHOAL_BACKEND_SEQUENCER_H_
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "absl/status/status.h"
+#include "base/completion.h"
+
+namespace shoal {
+
+// Runs a group's tasks one at a time, in the order issued. Whoever runs one holds "the turn": a
+// blocking caller that finds nothing ahead of it, a thread that waits for a queued task, or else
+// the sequencer's own thread. So handing work to another thread is the last resort. Thread-safe.
+class Sequencer {
+ public:
+  using Task = std::function<absl::Status()>;
+
+  Sequencer() = default;
+  Sequencer(const Sequencer&) = delete;
+  Sequencer& operator=(const Sequencer&) = delete;
+  ~Sequencer() { Stop(); }
+
+  // Takes the turn if nothing is running or queued. The caller must then call EndTurn.
+  bool TryBeginTurn();
+  void EndTurn();
+
+  // Queues `task`, which is destroyed before `completion` gets its result. An error means that
+  // no thread could be started for it, and that it is not queued.
+  absl::Status Enqueue(Task task, std::shared_ptr<Completion> completion);
+
+  // Runs queued tasks on this thread until `completion` is done or another thread has the turn.
+  void Help(const Completion& completion);
+
+  // True in a signal handler that has interrupted this thread's own task.
+  bool HasTurnOnThisThread();
+
+  // Lets the thread finish what is queued, and joins it. A later Enqueue starts another.
+  void Stop();
+
+ private:
+  struct Entry {
+    Task task;
+    std::shared_ptr<Completion> completion;
+  };
+
+  bool turn_is_free() const { return turn_holder_ == std::thread::id(); }
+  void RunFirst(std::unique_lock<std::mutex>& lock);
+  void Serve();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Entry> queue_;
+  std::thread::id turn_holder_;
+  std::thread thread_;  // Serves for as long as it is named here.
+  int leaving_ = 0;     // Threads that Stop is waiting for.
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_SEQUENCER_H_

@@ -1,0 +1,57 @@
+#include "backend/work.h"
+
+#include "absl/strings/str_cat.h"
+#include "backend/engine.h"
+#include "base/completion.h"
+#include "base/status.h"
+#include "collectives/transfer.h"
+
+namespace shoal {
+namespace {
+
+absl::Status Outcome(const Completion& completion, const Transfer* transfer) {
+  // A collective's error already says which call it was.
+  if (transfer == nullptr) return completion.status();
+  return Annotate(NameOf(transfer->operation), completion.status());
+}
+
+}  // namespace
+
+bool Work::done() const { return completion_->done() || stamp_.inherited(); }
+
+absl::Status Work::Wait() const { return Wait(kForever); }
+
+absl::Status Work::Wait(Duration timeout) const {
+  if (completion_->done()) return Outcome(*completion_, transfer_);
+  if (stamp_.inherited()) return InheritedGroupError();
+  // A group finishes all its work before it goes.
+  if (const std::shared_ptr<Engine> engine = engine_.lock()) {
+    const absl::Status status = engine->Await(*completion_, transfer_, timeout);
+    if (absl::IsDeadlineExceeded(status)) {
+      return absl::DeadlineExceededError(absl::StrCat(
+          "the wait timed out after ", FormatDuration(timeout), ". The work is still in progress"));
+    }
+    SHOAL_RETURN_IF_ERROR(status);
+  }
+  completion_->AwaitUninterruptibly();
+  return Outcome(*completion_, transfer_);
+}
+
+void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
+  if (stamp_.inherited()) return callback(Wait());
+  if (const std::shared_ptr<Engine> engine = engine_.lock(); engine && transfer_ != nullptr) {
+    transfer_->Expect(engine->timeout());
+  }
+  completion_->Then([callback = std::move(callback), completion = completion_,
+                     transfer = transfer_] { callback(Outcome(*completion, transfer)); });
+}
+
+void Work::ReleaseWhenDone(std::function<void()> release) const {
+  if (!stamp_.inherited()) completion_->Then(std::move(release));
+}
+
+int Work::source() const {
+  return transfer_ != nullptr && completion_->done() ? transfer_->peer : kAnySource;
+}
+
+}  // namespace shoal

@@ -1,0 +1,56 @@
+#ifndef SHOAL_BACKEND_WORK_H_
+#define SHOAL_BACKEND_WORK_H_
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "base/deadline.h"
+#include "base/fork.h"
+
+namespace shoal {
+
+class Completion;
+class Engine;
+class Transfer;
+
+// A collective, send or receive that has been started. It goes on by itself, also if every Work
+// for it is dropped. Its buffers must stay valid and untouched until it is done; from then on
+// Shoal does not touch them, whatever the outcome. Thread-safe, and may outlive its group.
+class Work {
+ public:
+  bool done() const;
+
+  // Waits until done, for which the group's timeout applies, and returns the outcome.
+  absl::Status Wait() const;
+
+  // The same, but DeadlineExceeded after `timeout`. That leaves the work and the group as they
+  // were, which done() tells apart from the group's own timeout.
+  absl::Status Wait(Duration timeout) const;
+
+  // Calls `callback` with the outcome, on another thread, where it may use the group and wait.
+  // Callbacks run in the order in which their work ends.
+  void OnDone(std::function<void(const absl::Status&)> callback) const;
+
+  // The rank whose message a receive got. Valid once it has succeeded.
+  int source() const;
+
+  // Runs `release` like a callback, but does not count as waiting: see ProcessGroup::Receive.
+  void ReleaseWhenDone(std::function<void()> release) const;
+
+ private:
+  friend class Engine;
+
+  Work(std::weak_ptr<Engine> engine, std::shared_ptr<Completion> completion, Transfer* transfer)
+      : engine_(std::move(engine)), completion_(std::move(completion)), transfer_(transfer) {}
+
+  std::weak_ptr<Engine> engine_;
+  std::shared_ptr<Completion> completion_;
+  Transfer* transfer_;  // The completion itself, for a send or a receive.
+  ProcessStamp stamp_;
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_WORK_H_

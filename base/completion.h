@@ -1,0 +1,48 @@
+#ifndef SHOAL_BASE_COMPLETION_H_
+#define SHOAL_BASE_COMPLETION_H_
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "base/callbacks.h"
+#include "base/deadline.h"
+
+namespace shoal {
+
+// The outcome of something that ends once, on any thread. Thread-safe. Whoever calls Finish must
+// keep the object alive until that returns.
+class Completion {
+ public:
+  // Runs no callback on this thread, so it may be called under a lock.
+  void Finish(absl::Status status);
+
+  bool done() const { return done_.load(std::memory_order_acquire); }
+
+  // Valid once done.
+  const absl::Status& status() const { return status_; }
+
+  // OK once done, whatever the outcome. Otherwise DeadlineExceeded, or Cancelled by an interrupt.
+  absl::Status Await(Deadline deadline);
+
+  // For an end that is known to be near, as after an abort.
+  void AwaitUninterruptibly();
+
+  // Runs and then destroys `callback` on a callback thread, once done.
+  void Then(std::function<void()> callback);
+
+ private:
+  const bool nested_ = InCallback();
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::atomic<bool> done_{false};
+  absl::Status status_;
+  std::vector<std::function<void()>> callbacks_;
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_BASE_COMPLETION_H_

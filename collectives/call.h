@@ -1,0 +1,92 @@
+#ifndef SHOAL_COLLECTIVES_CALL_H_
+#define SHOAL_COLLECTIVES_CALL_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "base/deadline.h"
+#include "collectives/collective.h"
+
+namespace shoal {
+
+using Bytes = absl::Span<std::byte>;
+
+// A Collective, checked, and seen from one rank as bytes given to and taken from each peer. That
+// view is the same for every operation, so routes need not tell operations apart.
+class Call {
+ public:
+  // `collective` must outlive this. `timeout` bounds each wait for a peer.
+  Call(const Collective& collective, int rank, int size, Duration timeout);
+
+  const Collective& collective() const { return collective_; }
+  const OperationTraits& traits() const { return TraitsOf(collective_.operation); }
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  Duration timeout() const { return timeout_; }
+
+  // What is wrong with this rank's arguments, if anything. If so, the call has no data.
+  const absl::Status& refusal() const { return refusal_; }
+
+  DType dtype() const { return dtype_; }
+  bool Gives(int rank) const { return Holds(traits().givers, rank); }
+  bool Takes(int rank) const { return Holds(traits().takers, rank); }
+
+  // What this rank gives to `peer`, and where it puts what it takes from `peer`. Either may be
+  // empty. A reduction's output is the same for every peer.
+  Bytes InputFor(int peer) const { return Takes(peer) ? input_.Part(peer) : Bytes(); }
+  Bytes OutputFrom(int peer) const { return Gives(peer) ? output_.Part(peer) : Bytes(); }
+
+  // The size of the largest of those.
+  size_t longest() const { return longest_; }
+
+  // The arguments in words: "all_reduce(1024 x float32, SUM)".
+  std::string Describe() const;
+
+ private:
+  // An input or an output. Left as made, all its parts are empty.
+  struct Side {
+    Bytes Part(int peer) const {
+      if (list != nullptr) return {list[peer].data, list[peer].bytes()};
+      return {first + peer * stride, part_bytes};
+    }
+
+    const Buffer* list = nullptr;
+    std::byte* first = nullptr;
+    size_t part_bytes = 0;
+    size_t stride = 0;
+  };
+
+  bool Holds(Holders holders, int rank) const {
+    return holders == Holders::kAll || (holders == Holders::kRoot && rank == collective_.root);
+  }
+
+  absl::Status Check();
+  absl::Status Bind(const char* role, const Parts& parts, bool per_rank, Side& side);
+  absl::Status CheckOverlap() const;
+
+  const Collective& collective_;
+  int rank_;
+  int size_;
+  Duration timeout_;
+  DType dtype_ = DType::kBytes;
+  Side input_;
+  Side output_;
+  size_t longest_ = 0;
+  absl::Status refusal_;
+};
+
+inline bool Overlap(Bytes a, Bytes b) {
+  const auto a_begin = reinterpret_cast<uintptr_t>(a.data());
+  const auto b_begin = reinterpret_cast<uintptr_t>(b.data());
+  return !a.empty() && !b.empty() && a_begin < b_begin + b.size() && b_begin < a_begin + a.size();
+}
+
+// Whether `buffer` could describe real memory.
+absl::Status CheckBuffer(const Buffer& buffer);
+
+}  // namespace shoal
+
+#endif  // SHOAL_COLLECTIVES_CALL_H_

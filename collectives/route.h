@@ -1,0 +1,22 @@
+#ifndef SHOAL_COLLECTIVES_ROUTE_H_
+#define SHOAL_COLLECTIVES_ROUTE_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace shoal {
+
+// The way that a call's data went.
+enum class Route : uint8_t {
+  kStaged,   // Copied through the group's shared memory.
+  kInPlace,  // Read straight from the peers' shared buffers.
+};
+
+inline constexpr std::array kRouteNames = {"staged", "in_place"};
+
+constexpr const char* NameOf(Route route) { return kRouteNames[static_cast<size_t>(route)]; }
+
+}  // namespace shoal
+
+#endif  // SHOAL_COLLECTIVES_ROUTE_H_

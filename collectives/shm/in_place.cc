@@ -1,0 +1,229 @@
+#include "collectives/shm/in_place.h"
+
+#include <algorithm>
+#include <atomic>
+#include <optional>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "allocator/placement.h"
+#include "base/interrupt.h"
+#include "base/status.h"
+#include "collectives/shm/ranges.h"
+#include "collectives/signature.h"
+
+namespace shoal::shm {
+namespace {
+
+constexpr Extent kNoExtent;
+
+Extent ExtentOf(const Parts& parts) {
+  if (parts.listed || parts.whole.count == 0) return {};
+  const std::optional<Placement> placement = Locate(parts.whole.data, parts.whole.bytes());
+  return placement ? Extent{*placement, parts.whole.bytes()} : Extent();
+}
+
+bool Intersect(const Extent& a, const Extent& b) {
+  return a.bytes > 0 && b.bytes > 0 && a.placement.segment == b.placement.segment &&
+         a.placement.offset < b.placement.offset + b.bytes &&
+         b.placement.offset < a.placement.offset + a.bytes;
+}
+
+bool Coincide(const Extent& a, const Extent& b) {
+  return Intersect(a, b) && a.placement.offset == b.placement.offset && a.bytes == b.bytes;
+}
+
+Extent PartOf(Extent extent, bool per_rank, int rank, int size) {
+  if (per_rank) {
+    extent.bytes /= size;
+    extent.placement.offset += rank * extent.bytes;
+  }
+  return extent;
+}
+
+bool Is(const Call& call, Operation operation) { return call.collective().operation == operation; }
+
+}  // namespace
+
+uint8_t InPlace::Announce(const Call& call) {
+  if (call.longest() == 0 || call.size() == 1) return 0;
+  const Collective& collective = call.collective();
+  const Extent input = call.Gives(call.rank()) ? ExtentOf(collective.input) : Extent();
+  const Extent output = call.Takes(call.rank()) ? ExtentOf(collective.output) : Extent();
+  if (input.bytes == 0 && output.bytes == 0) return 0;
+  lockstep_.next().input = input;
+  lockstep_.next().output = output;
+  // A reduce gains nothing: its root would be left with all the arithmetic.
+  const bool hopeful = call.longest() >= tuning_.in_place_from_bytes &&
+                       !Is(call, Operation::kReduce) &&
+                       (input.bytes > 0 || Is(call, Operation::kAllGather));
+  return Signature::kPlaced | (hopeful ? Signature::kWithheld : 0);
+}
+
+const Extent& InPlace::Published(int rank, Extent Slot::* side) const {
+  const Slot& slot = lockstep_.last(rank);
+  return (slot.signature.flags & Signature::kPlaced) != 0 ? slot.*side : kNoExtent;
+}
+
+absl::Status InPlace::CheckOverlap(const Call& call) {
+  const OperationTraits& traits = call.traits();
+  const int size = call.size();
+  for (int writer = 0; writer < size; ++writer) {
+    const Extent& output = Published(writer, &Slot::output);
+    for (int other = 0; other < size && output.bytes > 0; ++other) {
+      if (other == writer) continue;
+      const Extent& their_input = Published(other, &Slot::input);
+      const Extent& their_output = Published(other, &Slot::output);
+      const bool outputs_clash = Intersect(output, their_output) &&
+                                 (traits.input_per_rank || !Coincide(output, their_output));
+      const bool input_clashes =
+          Intersect(output, their_input) &&
+          (Is(call, Operation::kAllToAll) ||
+           !Coincide(PartOf(output, traits.output_per_rank, other, size),
+                     PartOf(their_input, traits.input_per_rank, writer, size)));
+      if (!outputs_clash && !input_clashes) continue;
+      return arena_.Fail(absl::FailedPreconditionError(absl::StrCat(
+          "the output of ", arena_.names()[writer], " would overlap the ",
+          outputs_clash ? "output" : "input", " of ", arena_.names()[other],
+          " in shared memory, with other values. Pass separate memory, or the very same")));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> InPlace::TryRun(const Call& call) {
+  const absl::Cleanup drop_views = [this] { std::ranges::fill(views_, Views()); };
+  const int rank = call.rank();
+  if (OneOutputForAll(call)) {
+    CopyInto(call.OutputFrom(rank), call.InputFor(rank).data());
+  } else {
+    if (!AllReadable(call)) return false;
+    SHOAL_ASSIGN_OR_RETURN(const bool unanimous,
+                           Vote(MapPeers(call) && WritesSpareInputs(call), call.timeout()));
+    if (!unanimous) return false;
+    if (Is(call, Operation::kAllReduce)) {
+      SHOAL_RETURN_IF_ERROR(AllReduce(call));
+    } else if (call.Takes(rank)) {
+      Take(call);
+    }
+  }
+  // A peer that has given up has its buffers back, and may have changed them under these reads.
+  // It failed the group first, and the fence keeps this look after the last of the reads.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (arena_.failed()) return arena_.failure();
+  SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
+  return true;
+}
+
+bool InPlace::OneOutputForAll(const Call& call) const {
+  if (!Is(call, Operation::kAllGather)) return false;
+  for (int rank = 0; rank < call.size(); ++rank) {
+    if (!Coincide(Published(rank, &Slot::output), Published(0, &Slot::output))) return false;
+  }
+  return true;
+}
+
+bool InPlace::AllReadable(const Call& call) const {
+  for (int rank = 0; rank < call.size(); ++rank) {
+    if (call.Gives(rank) && Published(rank, &Slot::input).bytes == 0) return false;
+    if (Is(call, Operation::kAllReduce) && Published(rank, &Slot::output).bytes == 0) return false;
+  }
+  return true;
+}
+
+bool InPlace::MapPeers(const Call& call) {
+  // Short, as staging is always possible, and a wait here can't see an abort.
+  const Deadline deadline = Deadline::After(std::min(call.timeout(), 100 * kWatchInterval));
+  const size_t parts = call.traits().input_per_rank ? call.size() : 1;
+  for (int peer = 0; peer < call.size(); ++peer) {
+    if (peer == call.rank() || call.OutputFrom(peer).empty()) continue;
+    // The size comes from this rank's own arguments, and View checks it against the segment.
+    const auto map = [&](Extent Slot::* side, std::shared_ptr<const std::byte>& view) {
+      auto mapped =
+          View(Published(peer, side).placement, parts * call.OutputFrom(peer).size(), deadline);
+      if (absl::IsCancelled(mapped.status())) {
+        arena_.Fail(Annotate(arena_.names()[call.rank()], mapped.status())).IgnoreError();
+      }
+      view = std::move(mapped).value_or(nullptr);
+      return view != nullptr;
+    };
+    if (!map(&Slot::input, views_[peer].input)) return false;
+    if (Is(call, Operation::kAllReduce) && !map(&Slot::output, views_[peer].output)) return false;
+  }
+  return true;
+}
+
+// Staging reads a chunk of every input before it writes that chunk of any output. Reading in place
+// has no such order, so a part may land on an input only where it is itself read from. A process
+// maps each segment once, which lets addresses be compared.
+bool InPlace::WritesSpareInputs(const Call& call) const {
+  const size_t parts = call.traits().input_per_rank ? call.size() : 1;
+  for (int owner = 0; owner < call.size(); ++owner) {
+    const Buffer& own = call.collective().input.whole;
+    const Bytes input = owner == call.rank()
+                            ? Bytes(own.data, call.Gives(owner) ? own.bytes() : 0)
+                            : Bytes(const_cast<std::byte*>(views_[owner].input.get()),
+                                    parts * call.OutputFrom(owner).size());
+    for (int giver = 0; giver < call.size(); ++giver) {
+      const Bytes output = call.OutputFrom(giver);
+      if (Overlap(output, input) &&
+          output.data() != Source(call, call.traits().reduces ? owner : giver)) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+absl::StatusOr<bool> InPlace::Vote(bool yes, Duration timeout) {
+  if (arena_.failed()) return arena_.failure();
+  lockstep_.next().inline_data[0] = static_cast<std::byte>(yes);
+  SHOAL_RETURN_IF_ERROR(lockstep_.Advance(timeout));
+  for (int rank = 0; rank < arena_.size(); ++rank) {
+    if (lockstep_.last(rank).inline_data[0] == std::byte{0}) return false;
+  }
+  return true;
+}
+
+const std::byte* InPlace::Source(const Call& call, int giver) const {
+  if (giver == call.rank()) return call.InputFor(giver).data();
+  const size_t part = call.traits().input_per_rank ? call.rank() : 0;
+  return views_[giver].input.get() + part * call.OutputFrom(giver).size();
+}
+
+// Block by block, so that a result is still in cache when the peers fetch it. Slice r of every
+// input is read by rank r alone, and no other rank writes that slice until r has passed a step.
+absl::Status InPlace::AllReduce(const Call& call) {
+  const int rank = call.rank();
+  const int size = call.size();
+  const Bytes output = call.OutputFrom(rank);
+  const size_t block_bytes = tuning_.step_bytes * size;
+  for (size_t offset = 0; offset < output.size(); offset += block_bytes) {
+    const Bytes block = Window(output, offset, block_bytes);
+    const Bytes own = Slice(block, rank, size);
+    reducer_.Reduce([&](int giver) { return Source(call, giver) + (own.data() - output.data()); },
+                    own.size(), own.data());
+    if (arena_.failed()) return arena_.failure();
+    SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
+    for (int turn = 1; turn < size; ++turn) {
+      const int peer = (rank + turn) % size;
+      const Bytes theirs = Slice(block, peer, size);
+      CopyInto(theirs, views_[peer].output.get() + (theirs.data() - output.data()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void InPlace::Take(const Call& call) {
+  if (call.traits().reduces) {
+    const Bytes output = call.OutputFrom(call.rank());
+    reducer_.Reduce([&](int giver) { return Source(call, giver); }, output.size(), output.data());
+    return;
+  }
+  for (int turn = 0; turn < call.size(); ++turn) {
+    const int giver = (call.rank() + turn) % call.size();
+    CopyInto(call.OutputFrom(giver), Source(call, giver));
+  }
+}
+
+}  // namespace shoal::shm

@@ -1,0 +1,69 @@
+// Collectives that read the peers' shared buffers where they lie.
+//
+// Each rank publishes its extents with its signature. In a second step the ranks vote on whether
+// all could map what they need, and a last one holds each back until nobody reads its buffers.
+// A rank still writes only its own output. Anything short of a unanimous vote means staging.
+
+#ifndef SHOAL_COLLECTIVES_SHM_IN_PLACE_H_
+#define SHOAL_COLLECTIVES_SHM_IN_PLACE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "collectives/call.h"
+#include "collectives/shm/arena.h"
+#include "collectives/shm/lockstep.h"
+#include "collectives/shm/reducer.h"
+#include "collectives/shm/tuning.h"
+
+namespace shoal::shm {
+
+// For one thread at a time.
+class InPlace {
+ public:
+  InPlace(Arena& arena, Lockstep& lockstep, Reducer& reducer, const Tuning& tuning)
+      : arena_(arena),
+        lockstep_(lockstep),
+        reducer_(reducer),
+        tuning_(tuning),
+        views_(arena.size()) {}
+
+  // Before a call's first step: publishes this rank's extents, and returns its signature's flags.
+  uint8_t Announce(const Call& call);
+
+  // After the first step: fails, on all ranks alike, if one's output would damage what another
+  // has passed. Ranks may pass the very same memory where the data is the same.
+  absl::Status CheckOverlap(const Call& call);
+
+  // After the first step. False, on all ranks alike, if the call must be staged after all.
+  absl::StatusOr<bool> TryRun(const Call& call);
+
+ private:
+  struct Views {
+    std::shared_ptr<const std::byte> input;
+    std::shared_ptr<const std::byte> output;
+  };
+
+  const Extent& Published(int rank, Extent Slot::* side) const;
+  bool OneOutputForAll(const Call& call) const;
+  bool AllReadable(const Call& call) const;
+  bool MapPeers(const Call& call);
+  bool WritesSpareInputs(const Call& call) const;
+  absl::StatusOr<bool> Vote(bool yes, Duration timeout);
+  const std::byte* Source(const Call& call, int giver) const;
+  absl::Status AllReduce(const Call& call);
+  void Take(const Call& call);
+
+  Arena& arena_;
+  Lockstep& lockstep_;
+  Reducer& reducer_;
+  const Tuning& tuning_;
+  std::vector<Views> views_;  // Held only during a call.
+};
+
+}  // namespace shoal::shm
+
+#endif  // SHOAL_COLLECTIVES_SHM_IN_PLACE_H_

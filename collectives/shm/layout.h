@@ -1,0 +1,131 @@
+// What lies where in a group's shared memory. Zeroed memory is a valid start for all of it.
+//
+//   GroupHeader | region of rank 0 | region of rank 1 | ...
+//   region:  RankHeader | a RingState for each destination | 2 slots | a ring for each destination
+
+#ifndef SHOAL_COLLECTIVES_SHM_LAYOUT_H_
+#define SHOAL_COLLECTIVES_SHM_LAYOUT_H_
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "allocator/placement.h"
+#include "base/bell.h"
+#include "base/token.h"
+#include "collectives/signature.h"
+
+namespace shoal::shm {
+
+// Past this, a step's share of a slot, and each pair's ring, would fall under a page.
+inline constexpr int kMaxRanks = 256;
+
+inline constexpr size_t kCacheLine = 64;
+// Words with different writers are kept two lines apart, as CPUs fetch lines in pairs.
+inline constexpr size_t kApart = 2 * kCacheLine;
+inline constexpr size_t kPage = 4096;
+
+constexpr size_t RoundUp(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+struct GroupHeader {
+  // 0, or 1 + the rank whose RankHeader holds the group's first failure.
+  alignas(kApart) std::atomic<uint32_t> failed_by;
+
+  // Rung when a step of that parity completes.
+  struct alignas(kApart) StepBell : Bell {};
+  std::array<StepBell, 2> step_bells;
+};
+
+struct RankHeader {
+  alignas(kApart) Token process;  // Equal for ranks that are threads of one process.
+  std::atomic<uint32_t> left;     // Set when the rank leaves in good order.
+  std::atomic<int32_t> cpu;       // Where it last ran. Only a hint.
+
+  alignas(kApart) Bell mail_bell;  // Rung when a ring that it reads or writes has moved.
+
+  // Written once, before `failed_by` points here.
+  alignas(kApart) uint32_t failure_code;
+  uint32_t failure_size;
+  std::array<char, 7168> failure_text;
+};
+
+// Where a call's input or output lies in Shoal's shared memory. Empty if it is private or a list.
+struct Extent {
+  Placement placement;
+  uint64_t bytes = 0;
+};
+
+// What a rank publishes in one step. The step's number, the call's signature and a tiny payload
+// share a cache line, so that a tiny call costs one transfer between cores.
+struct Slot {
+  static constexpr size_t kInlineBytes = 32;
+  static constexpr size_t kDataBytes = size_t{1} << 20;
+
+  alignas(kApart) std::atomic<uint64_t> step;
+  Signature signature;  // In a call's first step.
+  std::array<std::byte, kInlineBytes> inline_data;
+
+  double factor;  // In the first step of a PREMUL_SUM.
+
+  // In a first step whose signature has kPlaced.
+  alignas(kApart) Extent input;
+  Extent output;
+
+  alignas(kApart) std::array<std::byte, kDataBytes> data;
+};
+
+// The bytes ever written to, and read from, the ring from one rank to another.
+struct RingState {
+  alignas(kApart) std::atomic<uint64_t> written;
+  alignas(kApart) std::atomic<uint64_t> read;
+};
+
+static_assert(std::atomic<uint64_t>::is_always_lock_free);
+static_assert(offsetof(Slot, factor) == kCacheLine && offsetof(Slot, data) == 2 * kApart);
+static_assert(sizeof(GroupHeader) <= kPage);
+
+// Offsets from the start of the memory.
+class Layout {
+ public:
+  constexpr explicit Layout(size_t ranks)
+      : ranks_(ranks),
+        ring_bytes_(std::bit_floor(std::min(kLargestRing, kRingBudget / ranks))),
+        slots_(RoundUp(sizeof(RankHeader) + ranks * sizeof(RingState), kPage)),
+        rings_(RoundUp(slots_ + 2 * sizeof(Slot), kPage)),
+        region_bytes_(rings_ + ranks * ring_bytes_) {}
+
+  constexpr size_t total_bytes() const { return Region(ranks_); }
+  constexpr size_t ring_bytes() const { return ring_bytes_; }  // A power of two.
+
+  constexpr size_t Region(size_t rank) const { return kPage + rank * region_bytes_; }
+  constexpr size_t SlotAt(size_t rank, uint64_t step) const {
+    return Region(rank) + slots_ + step % 2 * sizeof(Slot);
+  }
+  constexpr size_t RingStateAt(size_t source, size_t destination) const {
+    return Region(source) + sizeof(RankHeader) + destination * sizeof(RingState);
+  }
+  constexpr size_t RingAt(size_t source, size_t destination) const {
+    return Region(source) + rings_ + destination * ring_bytes_;
+  }
+
+ private:
+  static constexpr size_t kLargestRing = size_t{512} << 10;  // Still fits a core's own cache.
+  static constexpr size_t kRingBudget = size_t{1536} << 10;  // For all rings of one rank.
+
+  size_t ranks_;
+  size_t ring_bytes_;
+  size_t slots_;
+  size_t rings_;
+  size_t region_bytes_;
+};
+
+static_assert(Layout(3).total_bytes() < 3 * (size_t{4} << 20) &&
+                  Layout(kMaxRanks).total_bytes() < kMaxRanks * (size_t{4} << 20),
+              "a group takes under 4 MiB a rank");
+
+}  // namespace shoal::shm
+
+#endif  // SHOAL_COLLECTIVES_SHM_LAYOUT_H_

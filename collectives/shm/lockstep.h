@@ -1,0 +1,59 @@
+// The one way in which ranks synchronise during a collective.
+//
+// Ranks go through numbered steps together. In a step, each fills its own slot, stores the step's
+// number in it, waits until all others have done so, and reads theirs. Each rank has two slots,
+// used by turns. A slot is safe to fill again two steps later without any acknowledgement: a peer
+// publishes step n + 1 only when it has finished reading step n.
+
+#ifndef SHOAL_COLLECTIVES_SHM_LOCKSTEP_H_
+#define SHOAL_COLLECTIVES_SHM_LOCKSTEP_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/status/status.h"
+#include "base/deadline.h"
+#include "collectives/shm/arena.h"
+#include "collectives/shm/layout.h"
+
+namespace shoal::shm {
+
+// For one thread at a time.
+class Lockstep {
+ public:
+  explicit Lockstep(Arena& arena) : arena_(arena) {}
+
+  // This rank's slot for the coming step.
+  Slot& next() const { return SlotOf(arena_.rank(), step_ + 1); }
+
+  // What `rank` published in the last step. Valid until Advance is called again.
+  const Slot& last(int rank) const { return SlotOf(rank, step_); }
+
+  // Publishes next(), and returns when all ranks have. An error has failed the group.
+  absl::Status Advance(Duration timeout);
+
+ private:
+  Slot& SlotOf(int rank, uint64_t step) const {
+    return arena_.At<Slot>(arena_.layout().SlotAt(rank, step));
+  }
+
+  // Acquire: pairs with the release that publishes a slot.
+  bool Arrived(int rank) const { return last(rank).step.load(std::memory_order_acquire) >= step_; }
+
+  // The first rank from `rank` on that has not arrived, or the group's size.
+  int FirstLate(int rank) const {
+    while (rank < arena_.size() && (rank == arena_.rank() || Arrived(rank))) ++rank;
+    return rank;
+  }
+
+  absl::Status SleepUntilComplete(Duration timeout);
+  std::optional<int> FindAbsentRank();
+
+  Arena& arena_;
+  uint64_t step_ = 0;
+  int last_watched_ = arena_.rank();
+};
+
+}  // namespace shoal::shm
+
+#endif  // SHOAL_COLLECTIVES_SHM_LOCKSTEP_H_

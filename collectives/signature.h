@@ -1,0 +1,88 @@
+// How ranks find out, before any output is written, whether they are making the same call.
+
+#ifndef SHOAL_COLLECTIVES_SIGNATURE_H_
+#define SHOAL_COLLECTIVES_SIGNATURE_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "collectives/call.h"
+#include "rendezvous/rank_names.h"
+
+namespace shoal {
+
+// A call in 24 bytes, whatever the number of ranks.
+struct Signature {
+  static constexpr uint8_t kRefused = 1;   // This rank's own arguments are bad.
+  static constexpr uint8_t kPlaced = 2;    // It has published where its shared buffers lie.
+  static constexpr uint8_t kWithheld = 4;  // It has staged nothing, hoping to be read in place.
+
+  static Signature Of(const Call& call);
+
+  Operation operation = {};
+  DType dtype = {};
+  ReduceOp op = {};
+  uint8_t flags = 0;
+  int32_t root = 0;
+  uint64_t longest = 0;  // Call::longest().
+
+  // With uneven parts no rank knows every size. So each adds a weighted term for what it gives to
+  // each peer and subtracts one for what it expects of each: over all ranks, they cancel exactly
+  // when every giver and taker agree, barring a 64-bit collision.
+  uint64_t balance = 0;
+};
+
+static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
+
+// Sums up the signatures of all ranks. Every rank reaches the same verdict.
+class Agreement {
+ public:
+  explicit Agreement(const Signature& own)
+      : own_(own), uniform_(TraitsOf(own.operation).uniform()) {}
+
+  // Call once for each rank, this one included.
+  void Add(const Signature& s) {
+    alike_ &= s.operation == own_.operation && s.dtype == own_.dtype && s.op == own_.op &&
+              s.root == own_.root && (!uniform_ || s.longest == own_.longest);
+    any_flags_ |= s.flags;
+    all_flags_ &= s.flags;
+    balance_ += s.balance;
+    longest_ = std::max(longest_, s.longest);
+  }
+
+  bool reached() const { return alike_ && balance_ == 0 && !any(Signature::kRefused); }
+
+  // All ranks refuse the same operation: they are still in step, and the group can go on.
+  bool refused_by_all() const { return alike_ && all(Signature::kRefused); }
+
+  bool any(uint8_t flag) const { return (any_flags_ & flag) != 0; }
+  bool all(uint8_t flag) const { return (all_flags_ & flag) != 0; }
+  uint64_t longest() const { return longest_; }
+
+ private:
+  Signature own_;
+  bool uniform_;
+  bool alike_ = true;
+  uint8_t any_flags_ = 0;
+  uint8_t all_flags_ = UINT8_MAX;
+  uint64_t balance_ = 0;
+  uint64_t longest_ = 0;
+};
+
+// The error for a call without agreement, from each rank's Call::Describe().
+absl::Status DisagreementError(const RankNames& names, absl::Span<const std::string> descriptions);
+
+// Scatters the bits of `value` (the splitmix64 finaliser).
+constexpr uint64_t MixBits(uint64_t value) {
+  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
+  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
+  return value ^ (value >> 31);
+}
+
+}  // namespace shoal
+
+#endif  // SHOAL_COLLECTIVES_SIGNATURE_H_

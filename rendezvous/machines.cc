@@ -1,0 +1,51 @@
+#include "rendezvous/machines.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "base/wire.h"
+#include "ipc/endpoint.h"
+
+namespace shoal {
+namespace {
+
+// The lowest rank that this one reaches, and why that is not rank 0.
+absl::StatusOr<std::string> FindFirstNeighbour(const Rendezvous& rendezvous) {
+  std::string why_apart;
+  int32_t first = 0;
+  for (; first < rendezvous.rank(); ++first) {
+    const absl::Status status = ipc::Probe(rendezvous.address(first));
+    if (status.ok()) break;
+    if (!absl::IsNotFound(status) && !absl::IsPermissionDenied(status)) return status;
+    if (first > 0) continue;
+    why_apart = absl::IsNotFound(status)
+                    ? "it is on another machine or in another network namespace"
+                    : "it runs as another user";
+  }
+  return Encode(first, why_apart);
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Machine>> FindMachines(Rendezvous& rendezvous) {
+  SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> answers,
+                         rendezvous.AllGather(FindFirstNeighbour(rendezvous)));
+  std::vector<Machine> machines;
+  for (int rank = 0; rank < rendezvous.size(); ++rank) {
+    int32_t first = 0;
+    std::string why_apart;
+    if (!Decode(answers[rank], first, why_apart)) {
+      return absl::DataLossError(rendezvous.names()[rank] + " wrote a damaged message");
+    }
+    const auto machine =
+        std::ranges::find(machines, first, [](const Machine& m) { return m.ranks.front(); });
+    if (machine == machines.end()) {
+      machines.push_back({{rank}, why_apart});
+    } else {
+      machine->ranks.push_back(rank);
+    }
+  }
+  return machines;
+}
+
+}  // namespace shoal

@@ -1,0 +1,52 @@
+#include "rendezvous/rank_names.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace shoal {
+namespace {
+
+constexpr size_t kLongestList = 32;
+
+}  // namespace
+
+RankNames::RankNames(int size, absl::Span<const int> global_ranks) {
+  for (int rank = 0; rank < size; ++rank) {
+    const int global = global_ranks.empty() ? rank : global_ranks[rank];
+    names_.push_back(absl::StrCat("rank ", global));
+    if (global != rank) absl::StrAppend(&names_.back(), " (number ", rank, " in its group)");
+  }
+}
+
+RankNames RankNames::Subset(absl::Span<const int> members) const {
+  RankNames subset(0);
+  for (const int member : members) subset.names_.push_back(names_[member]);
+  return subset;
+}
+
+std::string RankNames::List(absl::Span<const int> ranks) const {
+  std::string list;
+  for (const int rank : ranks.subspan(0, kLongestList)) {
+    absl::StrAppend(&list, list.empty() ? "" : ", ", names_[rank]);
+  }
+  if (ranks.size() > kLongestList) {
+    absl::StrAppend(&list, " and ", ranks.size() - kLongestList, " more");
+  }
+  return list;
+}
+
+std::string RankNames::Attribute(absl::Span<const std::string> texts) const {
+  std::string lines;
+  for (auto text = texts.begin(); text != texts.end(); ++text) {
+    if (std::find(texts.begin(), text, *text) != text) continue;
+    std::vector<int> speakers;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (texts[rank] == *text) speakers.push_back(rank);
+    }
+    absl::StrAppend(&lines, "\n  ", List(speakers), ": ", *text);
+  }
+  return lines;
+}
+
+}  // namespace shoal
