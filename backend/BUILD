@@ -48,6 +48,19 @@ shoal_library(
     srcs = ["process_group.cc"],
     hdrs = ["process_group.h"],
     visibility = ["//visibility:public"],
+    deps = [
+        ":engine",
+        ":routing",
+        ":traffic",
+        "//allocator",
+        "//base:deadline",
+        "//base:fork",
+        "//base:status",
+        "//collectives:collective",
+        "//collectives:transfer",
+        "//rendezvous:store",
+        "@absl",
+    ],
 )
 
 # Work and Engine refer to each other.

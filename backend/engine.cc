@@ -64,7 +64,7 @@ absl::Status Engine::Run(absl::FunctionRef<absl::Status(Runner)> batch) {
 }
 
 Work Engine::Start(std::function<absl::Status(Runner)> batch) {
-  if (communicator() == nullptr) return Failed(ShutDownError());
+  if (communicator() == nullptr) return Work::Finished(ShutDownError());
   auto completion = std::make_shared<Completion>();
   const absl::Status status =
       sequencer_.Enqueue([this, batch = std::move(batch),
@@ -72,7 +72,7 @@ Work Engine::Start(std::function<absl::Status(Runner)> batch) {
                          completion);
   if (status.ok()) return {weak_from_this(), std::move(completion), nullptr};
   Abort(status);
-  return Failed(status);
+  return Work::Finished(status);
 }
 
 absl::Status Engine::RunBatch(absl::FunctionRef<absl::Status(Runner)> batch,
@@ -131,7 +131,7 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag) {
   if (const std::optional<Event> earlier = PendingWork(); earlier && status.ok()) {
     status = AwaitEvent(*earlier);
   }
-  if (!status.ok()) return Failed(Annotate(NameOf(operation), status));
+  if (!status.ok()) return Work::Finished(Annotate(NameOf(operation), status));
 
   const auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag);
   traffic_.Count(operation, route->Post(transfer), buffer.bytes());
@@ -139,12 +139,6 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag) {
     transfer->Then([block = std::move(block)] {});
   }
   return {weak_from_this(), transfer, transfer.get()};
-}
-
-Work Engine::Failed(const absl::Status& status) {
-  auto completion = std::make_shared<Completion>();
-  completion->Finish(status);
-  return {{}, std::move(completion), nullptr};
 }
 
 absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration timeout) {

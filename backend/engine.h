@@ -40,9 +40,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Work Start(std::function<absl::Status(Runner)> batch);
   Work Post(Operation operation, Buffer buffer, int peer, int64_t tag);
 
-  // Work that could not be started.
-  static Work Failed(const absl::Status& status);
-
   // OK once `completion` is done, helping it along if it can. An interrupt fails the group.
   absl::Status Await(Completion& completion, Transfer* transfer, Duration timeout);
 

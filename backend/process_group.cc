@@ -91,17 +91,17 @@ absl::Status ProcessGroup::RunBatch(absl::FunctionRef<absl::Status(Runner)> batc
 }
 
 Work ProcessGroup::StartBatch(std::function<absl::Status(Runner)> batch) {
-  return stamp_.inherited() ? Engine::Failed(InheritedGroupError())
+  return stamp_.inherited() ? Work::Finished(InheritedGroupError())
                             : engine_->Start(std::move(batch));
 }
 
 Work ProcessGroup::Send(Buffer buffer, int destination, int tag) {
-  if (stamp_.inherited()) return Engine::Failed(InheritedGroupError());
+  if (stamp_.inherited()) return Work::Finished(InheritedGroupError());
   return engine_->Post(Operation::kSend, buffer, destination, tag);
 }
 
 Work ProcessGroup::Receive(Buffer buffer, int source, int tag) {
-  if (stamp_.inherited()) return Engine::Failed(InheritedGroupError());
+  if (stamp_.inherited()) return Work::Finished(InheritedGroupError());
   return engine_->Post(Operation::kReceive, buffer, source, tag);
 }
 

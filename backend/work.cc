@@ -17,6 +17,12 @@ absl::Status Outcome(const Completion& completion, const Transfer* transfer) {
 
 }  // namespace
 
+Work Work::Finished(absl::Status status) {
+  auto completion = std::make_shared<Completion>();
+  completion->Finish(std::move(status));
+  return {{}, std::move(completion), nullptr};
+}
+
 bool Work::done() const { return completion_->done() || stamp_.inherited(); }
 
 absl::Status Work::Wait() const { return Wait(kForever); }

@@ -20,6 +20,9 @@ class Transfer;
 // Shoal does not touch them, whatever the outcome. Thread-safe, and may outlive its group.
 class Work {
  public:
+  // Work that has ended already, with `status`.
+  static Work Finished(absl::Status status);
+
   bool done() const;
 
   // Waits until done, for which the group's timeout applies, and returns the outcome.

@@ -15,6 +15,11 @@ using Duration = std::chrono::nanoseconds;
 // A timeout that never ends.
 inline constexpr Duration kForever = Duration::max();
 
+// Saturates, where the implicit conversion would overflow past 292 years.
+constexpr Duration ToDuration(std::chrono::milliseconds timeout) {
+  return timeout < std::chrono::floor<std::chrono::milliseconds>(kForever) ? timeout : kForever;
+}
+
 // A point on the monotonic clock after which a wait gives up.
 class Deadline {
  public:
@@ -23,7 +28,9 @@ class Deadline {
   // Saturates, so any timeout is safe to pass.
   static Deadline After(Duration timeout) {
     const Clock::time_point now = Clock::now();
-    return timeout >= Clock::time_point::max() - now ? Never() : Deadline(now + timeout);
+    return timeout >= Clock::time_point::max() - now
+               ? Never()
+               : Deadline(now + std::max(timeout, Duration::zero()));
   }
 
   bool Expired() const { return Clock::now() >= when_; }

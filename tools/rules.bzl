@@ -22,7 +22,7 @@ def shoal_test(name, deps = [], copts = [], **kwargs):
         name = name,
         srcs = [name + ".cc"],
         # Test bodies are not what is measured, and they compile twice as fast this way.
-        copts = COPTS + ["-O1"] + copts,
+        copts = COPTS + ["-O1", "-Wno-dangling-else", "-Wno-sign-compare"] + copts,
         deps = deps + ["@googletest"],
         **kwargs
     )

@@ -3,6 +3,97 @@ load("//tools:rules.bzl", "shoal_python_extension", "shoal_torch_library")
 shoal_python_extension(
     name = "_C.so",
     srcs = ["module.cc"],
+    deps = [
+        ":errors",
+        ":shared_bindings",
+        ":stores",
+        ":torch_backend",
+        "//base:callbacks",
+        "//base:version",
+    ],
+)
+
+shoal_torch_library(
+    name = "torch_backend",
+    srcs = [
+        "torch_backend.cc",
+        "torch_calls.cc",
+    ],
+    hdrs = ["torch_backend.h"],
+    deps = [
+        ":errors",
+        ":operands",
+        ":shared_tensor",
+        ":sparse",
+        ":stores",
+        ":torch_work",
+        "//backend:process_group",
+        "//base:fork",
+        "//base:status",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "errors",
+    srcs = ["errors.cc"],
+    hdrs = ["errors.h"],
+    deps = [
+        "//base:deadline",
+        "//base:interrupt",
+        "//base:thread",
+        "@absl",
+        "@torch//:python",
+    ],
+)
+
+shoal_torch_library(
+    name = "operands",
+    srcs = ["operands.cc"],
+    hdrs = ["operands.h"],
+    deps = [
+        "//backend:process_group",
+        "//base:status",
+        "//collectives:signature",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "sparse",
+    srcs = ["sparse.cc"],
+    hdrs = ["sparse.h"],
+    deps = [
+        ":operands",
+        "//base:status",
+        "//collectives:reduction",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "stores",
+    srcs = ["stores.cc"],
+    hdrs = ["stores.h"],
+    deps = [
+        ":errors",
+        "//base:status",
+        "//rendezvous:file_store",
+        "//rendezvous:store",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "torch_work",
+    srcs = ["torch_work.cc"],
+    hdrs = ["torch_work.h"],
+    deps = [
+        ":errors",
+        ":operands",
+        "//backend:engine",
+        "@absl",
+    ],
 )
 
 shoal_torch_library(

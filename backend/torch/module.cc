@@ -1,4 +1,76 @@
-#include <pybind11/pybind11.h>
-#include <torch/version.h>
+// `shoal._C`, which is private. python/shoal/_C.pyi describes it.
 
-PYBIND11_MODULE(_C, module) { module.attr("built_for_torch") = TORCH_VERSION; }
+#include <pybind11/chrono.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <filesystem>
+#include <tuple>
+
+#include "backend/torch/errors.h"
+#include "backend/torch/shared_bindings.h"
+#include "backend/torch/stores.h"
+#include "backend/torch/torch_backend.h"
+#include "base/callbacks.h"
+#include "base/version.h"
+
+namespace shoal::torch_adapter {
+namespace {
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void BindFileStore(py::module_& module) {
+  py::class_<TorchFileStore, c10d::Store, c10::intrusive_ptr<TorchFileStore>>(module, "FileStore",
+                                                                              R"(
+A ``torch.distributed.Store`` in one file, which its last user removes.
+
+``world_size`` is the number of processes that will open it: the file stays until
+that many have. A file that a killed job left behind is safe to use.
+)")
+      .def(py::init([](const std::filesystem::path& path, int world_size) {
+             const py::gil_scoped_release unlocked;
+             return TorchFileStore::Open(path, world_size);
+           }),
+           py::arg("path"), py::arg("world_size") = -1)
+      .def_property_readonly("path", &TorchFileStore::path)
+      .attr("__module__") = "shoal";
+}
+
+void BindBackend(py::module_& module) {
+  py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
+      .def_static("create", &TorchBackend::Create, WithoutGil())
+      .def_property_readonly("options", &TorchBackend::getBackendOptions)
+      .def("traffic", [](const TorchBackend& backend) {
+        std::vector<std::tuple<std::string, std::string, uint64_t, uint64_t>> rows;
+        for (const Traffic& row : backend.group().traffic()) {
+          rows.emplace_back(NameOf(row.operation), NameOf(row.route), row.calls, row.bytes);
+        }
+        return rows;
+      });
+}
+
+// Callbacks take the GIL, so they stop while the interpreter is whole. Groups go on working, for
+// the program's own exit handlers, and are left once it has gone.
+void PrepareForExit() {
+  const auto stop_callbacks = [] { StopCallbacks(Deadline::After(std::chrono::seconds(2))); };
+  py::module_::import("atexit").attr("register")(py::cpp_function(stop_callbacks, WithoutGil()));
+  Py_AtExit(TorchBackend::ShutDownAll);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::module_::import("torch.distributed");  // Binds the base classes.
+  module.attr("version") = kVersion;
+  InstallInterruptCheck();
+  PrepareForExit();
+  BindFileStore(module);
+  BindBackend(module);
+  BindSharedTensors(module);
+}
+
+}  // namespace shoal::torch_adapter

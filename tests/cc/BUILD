@@ -135,3 +135,89 @@ shoal_test(
         "@absl",
     ],
 )
+
+shoal_library(
+    name = "groups",
+    testonly = True,
+    srcs = ["groups.cc"],
+    hdrs = ["groups.h"],
+    copts = ["-O1"],
+    deps = [
+        ":ranks",
+        "//backend:process_group",
+        "//rendezvous:file_store",
+        "@googletest",
+    ],
+)
+
+shoal_library(
+    name = "cases",
+    testonly = True,
+    srcs = ["cases.cc"],
+    hdrs = ["cases.h"],
+    copts = ["-O1"],
+    deps = [
+        "//allocator",
+        "//collectives:collective",
+        "@absl",
+        "@googletest",
+    ],
+)
+
+shoal_library(
+    name = "conformance",
+    testonly = True,
+    srcs = ["conformance.cc"],
+    hdrs = ["conformance.h"],
+    copts = ["-O1"],
+    deps = [
+        ":cases",
+        ":groups",
+        "//collectives:communicator",
+        "//rendezvous",
+        "//rendezvous:file_store",
+        "//rendezvous:store",
+        "@absl",
+        "@googletest",
+    ],
+    alwayslink = True,
+)
+
+shoal_test(
+    name = "shm_test",
+    deps = [
+        ":cases",
+        ":conformance",
+        ":groups",
+        "//allocator",
+        "//collectives/shm:shm_communicator",
+    ],
+)
+
+shoal_test(
+    name = "process_group_test",
+    deps = [
+        ":cases",
+        ":groups",
+        "//allocator",
+        "//backend:process_group",
+        "//stream",
+    ],
+)
+
+shoal_test(
+    name = "hot_path_test",
+    deps = [
+        ":cases",
+        ":groups",
+    ],
+)
+
+shoal_test(
+    name = "rendezvous_test",
+    deps = [
+        ":groups",
+        "//rendezvous",
+        "//rendezvous:file_store",
+    ],
+)

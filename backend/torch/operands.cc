@@ -1,0 +1,170 @@
+#include "backend/torch/operands.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+#include <string>
+#include <utility>
+
+#include "base/status.h"
+#include "collectives/signature.h"
+
+namespace shoal::torch_adapter {
+namespace {
+
+DType DTypeOf(at::ScalarType type) {
+  using enum at::ScalarType;
+  // clang-format off
+  switch (type) {
+    case Bool: return DType::kBool;
+    case Char: return DType::kInt8;
+    case Byte: return DType::kUint8;
+    case Short: return DType::kInt16;
+    case UInt16: return DType::kUint16;
+    case Int: return DType::kInt32;
+    case UInt32: return DType::kUint32;
+    case Long: return DType::kInt64;
+    case UInt64: return DType::kUint64;
+    case Float8_e4m3fn: return DType::kFloat8E4M3Fn;
+    case Float8_e4m3fnuz: return DType::kFloat8E4M3Fnuz;
+    case Float8_e5m2: return DType::kFloat8E5M2;
+    case Float8_e5m2fnuz: return DType::kFloat8E5M2Fnuz;
+    case Half: return DType::kFloat16;
+    case BFloat16: return DType::kBFloat16;
+    case Float: return DType::kFloat32;
+    case Double: return DType::kFloat64;
+    case ComplexHalf: return DType::kComplex32;
+    case ComplexFloat: return DType::kComplex64;
+    case ComplexDouble: return DType::kComplex128;
+    default: return DType::kBytes;
+  }
+  // clang-format on
+}
+
+Buffer BufferAt(const void* data, const at::Tensor& like) {
+  const DType dtype = DTypeOf(like.scalar_type());
+  return {data, dtype == DType::kBytes ? like.nbytes() : like.numel(), dtype};
+}
+
+absl::Status CheckUsable(const at::Tensor& tensor, Access access) {
+  const auto invalid = [](const auto&... words) {
+    return absl::InvalidArgumentError(c10::str(words...));
+  };
+  if (!tensor.defined()) return invalid("a tensor is undefined");
+  if (!tensor.is_cpu()) return invalid("a tensor is on ", tensor.device(), ", not on the CPU");
+  if (tensor.layout() != at::kStrided || tensor.is_nested()) {
+    return invalid("a tensor is not dense. Only all_reduce takes sparse COO tensors");
+  }
+  if (tensor.numel() > 0 && (!tensor.has_storage() || tensor.storage().data() == nullptr)) {
+    return invalid("a tensor has no memory behind it");
+  }
+  if (access == Access::kRead || tensor.is_contiguous()) return absl::OkStatus();
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) == 0) {
+      return invalid("an output is expanded, so its elements share memory. Pass a clone of it");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// A plain tensor over the same elements, to which neither autograd nor inference mode applies.
+at::Tensor Alias(const at::Tensor& tensor, const void* data) {
+  at::ScalarType type = tensor.scalar_type();
+  // Not every dtype has a copy kernel, and integers keep the bits of NaNs.
+  if (!tensor.is_conj() && !tensor.is_neg()) {
+    for (const at::ScalarType plain : {at::kByte, at::kShort, at::kInt, at::kLong}) {
+      if (c10::elementSize(plain) == tensor.itemsize()) type = plain;
+    }
+  }
+  at::Tensor alias = at::from_blob(const_cast<void*>(data), tensor.sizes(), tensor.strides(), type);
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
+
+}  // namespace
+
+absl::StatusOr<DenseTensor> DenseTensor::Of(const at::Tensor& tensor, Access access) {
+  SHOAL_RETURN_IF_ERROR(CheckUsable(tensor, access));
+  const void* data = access == Access::kRead ? tensor.const_data_ptr() : tensor.mutable_data_ptr();
+  DenseTensor dense;
+  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+    at::Tensor alias = Alias(tensor, data);
+    dense.copy_ = at::empty(alias.sizes(), alias.options());
+    if (access != Access::kWrite) dense.copy_.copy_(alias);
+    if (access != Access::kRead) dense.destination_ = std::move(alias);
+    data = dense.copy_.const_data_ptr();
+  }
+  dense.buffer_ = BufferAt(data, tensor);
+  return dense;
+}
+
+void DenseTensor::WriteBack() const {
+  if (!destination_.defined()) return;
+  const c10::InferenceMode as_when_made(destination_.is_inference());
+  destination_.copy_(copy_);
+}
+
+Buffer Operands::Use(const at::Tensor& tensor, Access access) {
+  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access);
+  if (!dense.ok()) {
+    refusal_.Update(dense.status());
+    return {};
+  }
+  return dense->is_copy() ? copies_.emplace_back(*std::move(dense)).buffer() : dense->buffer();
+}
+
+Buffer Operands::UseOne(at::TensorList tensors, Access access) {
+  if (tensors.size() == 1) return Use(tensors[0], access);
+  Refuse(c10::str("it takes one tensor, not ", tensors.size()));
+  return {};
+}
+
+Parts Operands::UseEach(at::TensorList tensors, Access access) {
+  std::vector<Buffer> list;
+  list.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) list.push_back(Use(tensor, access));
+  return Keep(std::move(list));
+}
+
+Parts Operands::UseRows(const at::Tensor& tensor, at::IntArrayRef rows, Access access) {
+  Buffer rest = Use(tensor, access);
+  if (!refusal_.ok()) return {};
+  const int64_t total = tensor.dim() == 0 ? 1 : tensor.size(0);
+  if (rows.empty()) {
+    if (total % size_ != 0) Refuse(c10::str(total, " rows do not divide among ", size_, " ranks"));
+    return rest;
+  }
+  const size_t row_count = total == 0 ? 0 : rest.count / total;
+  std::vector<Buffer> list;
+  int64_t rows_left = total;
+  for (const int64_t count : rows) {
+    if (count < 0 || count > rows_left) break;
+    rows_left -= count;
+    rest.data += list.emplace_back(rest.data, count * row_count, rest.dtype).bytes();
+  }
+  if (list.size() != rows.size() || rows_left != 0) {
+    Refuse(c10::str("the split sizes ", rows, " do not add up to the tensor's ", total, " rows"));
+  }
+  return Keep(std::move(list));
+}
+
+void Operands::Refuse(const std::string& reason) {
+  refusal_.Update(absl::InvalidArgumentError(reason));
+}
+
+void Operands::Require(int64_t value) { context_ = MixBits(context_ + value + 1) + 1; }
+
+absl::Status Operands::Run(Collective collective) {
+  collective.timeout = timeout_;
+  collective.context = context_;
+  collective.refusal = refusal_;
+  SHOAL_RETURN_IF_ERROR(runner_(collective));
+  for (const DenseTensor& copy : copies_) copy.WriteBack();
+  copies_.clear();
+  lists_.clear();
+  return absl::OkStatus();
+}
+
+}  // namespace shoal::torch_adapter

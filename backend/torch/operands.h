@@ -1,0 +1,77 @@
+// Tensors as buffers.
+
+#ifndef SHOAL_BACKEND_TORCH_OPERANDS_H_
+#define SHOAL_BACKEND_TORCH_OPERANDS_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backend/process_group.h"
+
+namespace shoal::torch_adapter {
+
+enum class Access : uint8_t { kRead, kWrite, kReadWrite };
+
+// A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy. Holds
+// no reference to the tensor, whose release may need the GIL, so the caller keeps that alive.
+class DenseTensor {
+ public:
+  // InvalidArgument for a tensor that can't be used so.
+  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access);
+
+  const Buffer& buffer() const { return buffer_; }
+  bool is_copy() const { return copy_.defined(); }
+
+  // Stores a copy that was made for writing into the tensor.
+  void WriteBack() const;
+
+ private:
+  Buffer buffer_;
+  at::Tensor copy_;
+  at::Tensor destination_;
+};
+
+// Makes the collectives of one batch from tensors. It works when the batch has its turn, so that a
+// copy sees the results of earlier calls. A tensor that can't be used becomes the next call's
+// refusal, which its peers are told of.
+class Operands {
+ public:
+  Operands(ProcessGroup::Runner runner, int rank, int size, std::optional<Duration> timeout)
+      : runner_(runner), rank_(rank), size_(size), timeout_(timeout) {}
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // These stay valid until Run returns.
+  Buffer Use(const at::Tensor& tensor, Access access);
+  Buffer UseOne(at::TensorList tensors, Access access);
+  Parts UseEach(at::TensorList tensors, Access access);
+  Parts UseRows(const at::Tensor& tensor, at::IntArrayRef rows, Access access);  // Even if empty.
+  Parts Keep(std::vector<Buffer> list) { return lists_.emplace_back(std::move(list)); }
+
+  void Refuse(const std::string& reason);
+
+  // Adds to what all ranks must agree on in the calls that follow.
+  void Require(int64_t value);
+
+  absl::Status Run(Collective collective);
+
+ private:
+  ProcessGroup::Runner runner_;
+  int rank_;
+  int size_;
+  std::optional<Duration> timeout_;
+  uint64_t context_ = 0;
+  absl::Status refusal_;
+  std::vector<DenseTensor> copies_;
+  std::list<std::vector<Buffer>> lists_;
+};
+
+}  // namespace shoal::torch_adapter
+
+#endif  // SHOAL_BACKEND_TORCH_OPERANDS_H_

@@ -1,0 +1,125 @@
+#ifndef SHOAL_BACKEND_TORCH_TORCH_BACKEND_H_
+#define SHOAL_BACKEND_TORCH_TORCH_BACKEND_H_
+
+#include <torch/version.h>
+
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
+
+#include "backend/process_group.h"
+#include "backend/torch/torch_work.h"
+
+// The one place where torch's versions differ for Shoal. From 2.14 the single-tensor collectives
+// have new names, which forward to the old ones that are overridden below; only gather's is new.
+#define SHOAL_TORCH_HAS_GATHER_SINGLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+
+namespace shoal::torch_adapter {
+
+// A ProcessGroup as torch sees it. Thread-safe. A blocking call runs on its caller's thread, and
+// returns no Work.
+class TorchBackend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+
+  // Returns when all ranks have joined. Call it without the GIL.
+  static c10::intrusive_ptr<TorchBackend> Create(const c10::intrusive_ptr<c10d::Store>& store,
+                                                 int rank, int size,
+                                                 std::chrono::milliseconds timeout,
+                                                 const std::vector<int>& global_ranks);
+
+  // Leaves every group that this process is still in. For its exit; needs no interpreter.
+  static void ShutDownAll();
+
+  TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options);
+
+  const ProcessGroup& group() const { return *group_; }
+
+  // NOLINTNEXTLINE(readability-const-return-type): torch's signature.
+  const std::string getBackendName() const override { return "shoal"; }
+  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override { return group_->calls(); }
+  c10d::ErrorType getError() override;
+  void abort() override;
+  void shutdown() override;
+  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                    const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& options) override;
+
+  // DDP's and FSDP2's buffers, when they are asked to take them from the backend.
+  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
+  at::Tensor allocateTensor(int64_t size, at::TensorOptions options) override;
+
+  // Calls start as they are made. The Work at the end stands for all that were made between.
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // These are in torch_calls.cc.
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& options) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& options) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& options) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs,
+                 const c10d::GatherOptions& options) override;
+#if SHOAL_TORCH_HAS_GATHER_SINGLE
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& options) override;
+#endif
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs,
+                  const c10d::ScatterOptions& options) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& options) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs,
+                   const c10d::AllToAllOptions& options) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_rows,
+                        std::vector<int64_t>& input_rows,
+                        const c10d::AllToAllOptions& options) override;
+  WorkPtr barrier(const c10d::BarrierOptions& options) override;
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
+
+ private:
+  // Runs `body(operands, inputs, outputs)` as a batch: now, or later if `options` say so. `body`
+  // must own all else that it uses, and no tensor.
+  template <typename CallOptions, typename Body>
+  WorkPtr Issue(c10d::OpType type, const char* title, const CallOptions& options,
+                at::TensorList inputs, at::TensorList outputs, Body body);
+
+  WorkPtr Post(c10d::OpType type, const char* title, const Tensors& tensors, int peer, int tag);
+
+  // Adds `work` to the coalesced calls, if any are being collected.
+  WorkPtr Track(WorkPtr work);
+
+  const std::shared_ptr<ProcessGroup> group_;
+  const c10::intrusive_ptr<Options> options_;
+  std::mutex coalescing_mutex_;
+  std::optional<std::vector<WorkPtr>> coalesced_;
+};
+
+}  // namespace shoal::torch_adapter
+
+#endif  // SHOAL_BACKEND_TORCH_TORCH_BACKEND_H_

@@ -1,0 +1,32 @@
+load("//tools:rules.bzl", "shoal_binary", "shoal_library")
+
+shoal_library(
+    name = "timing",
+    hdrs = ["timing.h"],
+)
+
+shoal_library(
+    name = "forked_ranks",
+    hdrs = ["forked_ranks.h"],
+)
+
+shoal_binary(
+    name = "shoal_speed",
+    srcs = ["shoal_speed.cc"],
+    deps = [
+        ":forked_ranks",
+        ":timing",
+        "//allocator",
+        "//backend:process_group",
+        "//rendezvous:file_store",
+    ],
+)
+
+shoal_binary(
+    name = "mpi_speed",
+    srcs = ["mpi_speed.cc"],
+    deps = [
+        ":timing",
+        "@mpi",
+    ],
+)

@@ -1,0 +1,145 @@
+#include <sys/mman.h>
+
+#include <numeric>
+#include <vector>
+
+#include "allocator/allocator.h"
+#include "collectives/shm/shm_communicator.h"
+#include "tests/cc/cases.h"
+#include "tests/cc/conformance.h"
+#include "tests/cc/groups.h"
+
+namespace shoal::testing {
+namespace {
+
+using ::testing::Each;
+
+Placing OneMachine(int size) {
+  return {
+      std::to_string(size) + "Ranks", size, [size](Store&, Rendezvous& rendezvous) {
+        std::vector<int> members(size);
+        std::iota(members.begin(), members.end(), 0);
+        return CreateShmCommunicator(
+            rendezvous, members,
+            shm::Tuning{.step_bytes = 1024, .slice_from_bytes = 256, .in_place_from_bytes = 64});
+      }};
+}
+
+INSTANTIATE_TEST_SUITE_P(SharedMemory, CommunicatorTest,
+                         ::testing::Values(OneMachine(1), OneMachine(2), OneMachine(3),
+                                           OneMachine(4), OneMachine(7)),
+                         NameOfPlacing);
+
+uint64_t CallsBy(const ProcessGroup& group, Route route) {
+  uint64_t calls = 0;
+  for (const Traffic& row : group.traffic()) calls += row.route == route ? row.calls : 0;
+  return calls;
+}
+
+TEST(SharedMemory, IsRightEitherSideOfEveryRealThreshold) {
+  for (const int size : {2, 3}) {
+    std::set<size_t> thresholds;
+    for (const bool crowded : {false, true}) {
+      const shm::Tuning tuning = shm::Tuning::For(size, crowded);
+      thresholds.insert({tuning.step_bytes, tuning.PartBytes(size), tuning.PartBytes(size) * size,
+                         tuning.slice_from_bytes, tuning.in_place_from_bytes});
+    }
+    RunGroup(size, [&](ProcessGroup& group) {
+      uint32_t seed = 0;
+      for (const Operation operation : kCollectives) {
+        for (const size_t bytes : thresholds) {
+          for (const size_t count : {bytes / 4 - 1, bytes / 4, bytes / 4 + 1}) {
+            ++seed;
+            const Case c({operation, count, 1, false, seed % 2 == 0, seed}, group.rank(), size);
+            ASSERT_OK(group.Run(c.collective()));
+            ASSERT_TRUE(c.Right());
+          }
+        }
+      }
+    });
+  }
+}
+
+TEST(SharedMemory, LargeSharedBuffersAreReadInPlaceAndMixedOnesAreStaged) {
+  RunGroup(3, [](ProcessGroup& group) {
+    uint64_t in_place = 0;
+    for (const Operation operation : kCollectives) {
+      if (operation == Operation::kBarrier || operation == Operation::kReduce) continue;
+      for (const bool shared : {true, group.rank() != 0}) {
+        const Case c({.operation = operation, .count = 300'001, .shared = shared}, group.rank(), 3);
+        ASSERT_OK(group.Run(c.collective()));
+        ASSERT_TRUE(c.Right());
+      }
+      EXPECT_EQ(CallsBy(group, Route::kInPlace), ++in_place) << NameOf(operation);
+    }
+  });
+}
+
+// Ranks that write the same values to the same memory do race, as ThreadSanitizer sees it.
+#ifndef __SANITIZE_THREAD__
+
+// One block that all ranks of `group` hold.
+BlockRef CommonBlock(ProcessGroup& group, size_t bytes) {
+  const BlockRef own = Allocate(bytes).value();
+  std::string tickets;
+  for (int rank = 0; rank < group.size(); ++rank) tickets += Export(own->data).value();
+  std::string ticket(tickets.size() / group.size(), 0);
+  EXPECT_OK(group.Run(Scatter(tickets, ticket, 0)));
+  BlockRef block = Import(ticket, Deadline::After(kTestTimeout)).value();
+  EXPECT_OK(group.Run(Barrier()));
+  return block;
+}
+
+TEST(SharedMemory, AllRanksMayPassTheVerySameMemory) {
+  constexpr size_t kMost = 700'001;
+  void* unseen =
+      mmap(nullptr, kMost * 4, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(unseen, MAP_FAILED);
+  for (const int size : {2, 3}) {
+    RunGroup(size, [&](ProcessGroup& group) {
+      const BlockRef seen = CommonBlock(group, kMost * 4);
+      for (void* memory : {unseen, static_cast<void*>(seen->data)}) {
+        for (const size_t count : {size_t{1}, size_t{1000}, size_t{20'000}, kMost}) {
+          const absl::Span<float> values(static_cast<float*>(memory), count);
+          if (group.rank() == 0) std::ranges::fill(values, 1);
+          ASSERT_OK(group.Run(Barrier()));
+          ASSERT_OK(group.Run(AllReduce({values.data(), count})));
+          EXPECT_EQ(std::ranges::count(values, size), count);
+          ASSERT_OK(group.Run(Barrier()));
+        }
+      }
+    });
+  }
+  munmap(unseen, kMost * 4);
+}
+
+TEST(SharedMemory, GatherIntoOneSharedOutputIsNotStaged) {
+  constexpr size_t kCount = 50'001;
+  RunGroup(3, [](ProcessGroup& group) {
+    const BlockRef block = CommonBlock(group, 3 * kCount * 4);
+    const int* all = reinterpret_cast<int*>(block->data);
+    const std::vector<int> own(kCount, group.rank() + 1);
+    ASSERT_OK(group.Run(AllGather(own, Buffer(all, 3 * kCount))));
+    for (size_t i = 0; i < 3 * kCount; ++i) ASSERT_EQ(all[i], i / kCount + 1);
+    EXPECT_EQ(CallsBy(group, Route::kInPlace), 1);
+  });
+}
+
+TEST(SharedMemory, BuffersThatOverlapInPartFailEveryRank) {
+  for (const size_t count : {4, 100'000}) {
+    RunGroup(3, [count](ProcessGroup& group) {
+      const BlockRef block = CommonBlock(group, (count + 3) * 4);
+      const absl::Span<int> all(reinterpret_cast<int*>(block->data), count + 3);
+      if (group.rank() == 0) std::ranges::fill(all, 1);
+      ASSERT_OK(group.Run(Barrier()));
+      EXPECT_THAT(group.Run(AllReduce({&all[group.rank()], count})),
+                  FailsWith("overlap", "rank 0", "rank 1"));
+      EXPECT_THAT(all, Each(1));
+    });
+  }
+}
+
+#endif
+
+}  // namespace
+}  // namespace shoal::testing
