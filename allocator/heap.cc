@@ -73,7 +73,7 @@ absl::StatusOr<std::byte*> Heap::TakeFresh(size_t size, std::unique_lock<std::mu
   SHOAL_ASSIGN_OR_RETURN(const Range range, pool.TakeVacant(fresh));
   const Segment& segment = *pool.SegmentOf(range.start);  // It can't retire without `range`.
   lock.unlock();
-  const absl::Status committed = segment.Commit(range.start, range.size);
+  absl::Status committed = segment.Commit(range.start, range.size);
   lock.lock();
   if (!committed.ok()) {
     pool.Vacate(range);
