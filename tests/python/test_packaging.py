@@ -146,13 +146,20 @@ cc_binary(
     name = "main",
     srcs = ["main.cc"],
     copts = ["-std=c++20"],
-    deps = ["@shoal//rendezvous:store"],
+    deps = ["@shoal//backend:process_group", "@shoal//rendezvous:file_store"],
 )
 """)
     (project / "main.cc").write_text("""
 #include <iostream>
-#include "rendezvous/store.h"
-int main() { std::cout << "linked " << absl::NotFoundError("key"); }
+#include <vector>
+#include "backend/process_group.h"
+#include "rendezvous/file_store.h"
+int main(int, char** argv) {
+  auto store = shoal::FileStore::Open(argv[1], 1).value();
+  auto group = shoal::ProcessGroup::Create(*store, 0, 1).value();
+  std::vector<float> values = {42};
+  std::cout << group->Run(shoal::AllReduce(values)) << " " << values[0];
+}
 """)
     bazel = ["bash", ROOT / "tools/bazel.sh", "--batch", f"--output_base={tmp_path / 'output'}"]
-    assert "linked NOT_FOUND" in run(*bazel, "run", "//:main", cwd=project)
+    assert "OK 42" in run(*bazel, "run", "//:main", "--", tmp_path / "store", cwd=project)
