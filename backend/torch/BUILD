@@ -113,6 +113,7 @@ shoal_torch_library(
     srcs = ["shared_bindings.cc"],
     hdrs = ["shared_bindings.h"],
     deps = [
+        ":errors",
         ":shared_tensor",
         "//allocator",
         "//base:wire",

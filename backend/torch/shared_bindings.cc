@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "allocator/allocator.h"
+#include "backend/torch/errors.h"
 #include "backend/torch/shared_tensor.h"
 #include "base/wire.h"
 #include "ipc/endpoint.h"
@@ -31,10 +32,10 @@ namespace py = pybind11;
 // Only a sender that is stopped takes more than a moment to hand over a segment.
 constexpr Duration kImportTimeout = std::chrono::minutes(5);
 
-// These failures concern no process group, so they are not torch.distributed's errors.
+// Unlike ThrowIfError: a damaged ticket is not the caller's ValueError, and timeouts have a type.
 void Check(const absl::Status& status) {
   if (status.ok()) return;
-  if (PyErr_Occurred() != nullptr) throw py::error_already_set();
+  RethrowInterrupt();
   PyErr_SetString(absl::IsDeadlineExceeded(status) ? PyExc_TimeoutError : PyExc_RuntimeError,
                   std::string(status.message()).c_str());
   throw py::error_already_set();

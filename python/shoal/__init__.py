@@ -3,12 +3,46 @@
 Importing it registers the backend, for ``dist.init_process_group("shoal")``.
 """
 
-from shoal import _backend
-from shoal._extension import _C
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
 
-__all__ = ["FileStore"]
+from shoal import _backend, _pickling
+from shoal._collate import collate
+from shoal._extension import _C
+from shoal._group_tensors import call_once_and_share, shared_tensor
+from shoal._stats import stats
+from shoal._streams import Event, Stream, copy_, current_stream, record_stream, stream_guard
+from shoal._tensors import empty, empty_cache, is_shared, share_
+
+__all__ = [
+    "Event",
+    "FileStore",
+    "Stream",
+    "call_once_and_share",
+    "collate",
+    "copy_",
+    "current_stream",
+    "empty",
+    "empty_cache",
+    "is_shared",
+    "record_stream",
+    "share_",
+    "shared_tensor",
+    "stats",
+    "stream_guard",
+]
 __version__: str = _C.version
 
 FileStore = _C.FileStore
 
 _backend.register()
+_pickling.install()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports ``shoal.multiprocessing`` on first use, since it adds a fork handler."""
+        if name == "multiprocessing":
+            return importlib.import_module("shoal.multiprocessing")
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")

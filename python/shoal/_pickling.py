@@ -1,6 +1,6 @@
 """Keeps Shoal's tensors where they are when torch would move them to its own shared memory.
 
-Importing this module wraps torch's reducers for `multiprocessing`, and two methods of its storages.
+`install` wraps torch's reducers for `multiprocessing`, and two methods of its storages.
 The wrappers pass every other tensor on to torch, unless the thread is one that `moves` them.
 """
 
@@ -93,8 +93,10 @@ def _is_shared(self: torch.UntypedStorage) -> bool:
     return _C.is_shared_storage(self) or _torch_is_shared(self)
 
 
-ForkingPickler.register(torch.Tensor, _reduce_tensor)
-ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)
-ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
-torch.UntypedStorage.share_memory_ = _share_memory  # type: ignore[method-assign]
-torch.UntypedStorage.is_shared = _is_shared  # type: ignore[assignment, method-assign]
+def install() -> None:
+    """Puts the wrappers in place."""
+    ForkingPickler.register(torch.Tensor, _reduce_tensor)
+    ForkingPickler.register(torch.nn.Parameter, _reduce_tensor)
+    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    torch.UntypedStorage.share_memory_ = _share_memory  # type: ignore[method-assign]
+    torch.UntypedStorage.is_shared = _is_shared  # type: ignore[assignment, method-assign]
