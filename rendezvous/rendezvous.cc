@@ -235,6 +235,10 @@ absl::StatusOr<bool> Rendezvous::SendLetters(const absl::Status& failure,
     }
     all_gone &= gone;
     if (gone || !entry || std::ranges::count(addressed[rank], entry->nonce) > 0) continue;
+    // An entry that had given up before this rank knew of it is a leftover, not a peer.
+    SHOAL_ASSIGN_OR_RETURN(const auto mark, store_.Find(GoneKey(entry->nonce)));
+    const bool known = entry->nonce == own_.nonce || (run() != Token() && entry->echo == run());
+    if (mark && !known) continue;
     addressed[rank].push_back(entry->nonce);
     SHOAL_RETURN_IF_ERROR(store_.Set(LetterKey(entry->nonce), std::string(failure.message())));
   }

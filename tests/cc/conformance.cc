@@ -185,7 +185,8 @@ TEST_P(CommunicatorTest, DisagreementFailsEveryRankAndWritesNothing) {
 TEST_P(CommunicatorTest, TimeoutNamesTheLateRankWhichThenFailsToo) {
   if (GetParam().size == 1) return;
   OnEveryRank(GetParam(), [](const Rank& r) {
-    while (r.last() && r.communicator.failure().ok()) std::this_thread::sleep_for(kWatchInterval);
+    while (r.last() && r.communicator.failure().ok())
+      std::this_thread::sleep_for(std::chrono::milliseconds(5));
     const Case c({Operation::kAllReduce, 3000}, r.rank, r.size);
     EXPECT_THAT(r.Run(c.collective(), std::chrono::milliseconds(300)),
                 FailsWith("timed out", Name(r.size - 1)));
