@@ -2,7 +2,10 @@ load("//tools:rules.bzl", "shoal_python_extension", "shoal_torch_library")
 
 shoal_python_extension(
     name = "_C.so",
-    srcs = ["module.cc"],
+    srcs = [
+        "lazy_views.cc",
+        "module.cc",
+    ],
     deps = [
         ":errors",
         ":shared_bindings",
@@ -91,6 +94,7 @@ shoal_torch_library(
     deps = [
         ":errors",
         ":operands",
+        ":python_hooks",
         "//backend:engine",
         "@absl",
     ],
@@ -119,6 +123,17 @@ shoal_torch_library(
         "//base:wire",
         "//ipc:endpoint",
         "//stream",
+        "@torch//:python",
+    ],
+)
+
+shoal_torch_library(
+    name = "python_hooks",
+    srcs = ["python_hooks.cc"],
+    hdrs = ["python_hooks.h"],
+    deps = [
+        ":errors",
+        "//backend:engine",
         "@torch//:python",
     ],
 )

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "backend/torch/errors.h"
+#include "backend/torch/python_hooks.h"
 
 namespace shoal::torch_adapter {
 namespace {
@@ -74,6 +75,7 @@ class TorchWork final : public c10d::Work {
   }
 
   FuturePtr getFuture() override {
+    if (!tensors_->message) WaitIfInPythonHook(work_);
     {
       const std::lock_guard lock(mutex_);
       if (future_) return future_;

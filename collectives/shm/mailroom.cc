@@ -49,7 +49,7 @@ void Mailroom::Post(std::shared_ptr<Transfer> transfer) {
     return message->envelope.tag == transfer->tag && Wants(*transfer, message->source);
   });
   if (found == early_.end()) return receives_.push_back(std::move(transfer));
-  const std::shared_ptr<Message> message = *found;
+  const std::shared_ptr<Message> message = std::move(*found);
   early_.erase(found);
   if (!Match(*message, std::move(transfer)) || message->heap == nullptr) return;
   CopyInto({message->receive->buffer.data, message->arrived}, message->heap.get());

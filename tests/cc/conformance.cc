@@ -124,7 +124,7 @@ TEST_P(CommunicatorTest, InputMayLieInsideOutput) {
       ASSERT_OK(r.Run(AllToAll(all, all)));
       for (size_t i = 0; i < all.size(); ++i) ASSERT_EQ(all[i], r.rank * count + i % count);
 
-      all = Sequence(all.size(), 0);
+      std::iota(all.begin(), all.end(), 0);
       ASSERT_OK(r.Run(ReduceScatter(all, own)));
       for (size_t i = 0; i < all.size(); ++i) {
         ASSERT_EQ(all[i], static_cast<int>(i / count) == r.rank ? i * r.size : i);

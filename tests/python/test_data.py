@@ -1,5 +1,7 @@
 """Values, dtypes and layouts that other backends get wrong or refuse."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -115,6 +117,17 @@ def test_conjugate_and_negated_views():
         negated = inputs[rank].clone().conj().imag
         dist.all_reduce(negated)
         assert_same(negated.resolve_neg(), -sum(inputs).imag)
+
+    run_ranks(2, body)
+
+
+def test_lazy_views_reach_other_backends_resolved_as_before():
+    def body(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        output = torch.empty(2)
+        negated = torch.tensor([complex(0, rank + 1)]).conj().imag
+        dist.all_gather_into_tensor(output, negated, dist.new_group(backend="gloo"))
+        assert output.tolist() == [-1, -2]
 
     run_ranks(2, body)
 

@@ -137,6 +137,8 @@ def send_and_receive(t, async_op):
 REDUCTIONS = [all_reduce, reduce, reduce_scatter, reduce_scatter_tensor]
 MOVES = [broadcast, all_gather, all_gather_into_tensor, gather, scatter, all_to_all]
 MOVES += [all_to_all_single, send_and_receive]
+# Torch's other functions refuse a conjugate before any backend sees it.
+TAKE_CONJUGATES = [reduce, reduce_scatter, reduce_scatter_tensor, gather, send_and_receive]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
@@ -146,8 +148,7 @@ def test_random_calls_give_exactly_the_reference(size):
     def body(rank):
         for seed in range(1000 * size, 1000 * size + 1280 // size):
             call = calls[seed % len(calls)]
-            # Torch's functions refuse conjugates before the backend sees them. Its groups do not.
-            trial = Trial(seed, rank, size, conjugates=call is send_and_receive)
+            trial = Trial(seed, rank, size, conjugates=call in TAKE_CONJUGATES)
             if work := call(trial, async_op=trial.own.random() < 0.5):
                 work.wait()
             for actual, expected in trial.expectations:

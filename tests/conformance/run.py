@@ -1,0 +1,41 @@
+"""Runs the installed torch's own distributed tests against Shoal, on 3 ranks.
+
+usage: run.py [--backend gloo] [unittest's options, such as -k NAME]
+
+The suite decides what to skip from the backend's name when it is imported. It is imported as
+Gloo's, so that Shoal gets every test that Gloo does, and then pointed at the backend under test.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import unittest
+
+os.environ.update(BACKEND="gloo", WORLD_SIZE="3", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+
+import torch._dynamo  # noqa: E402, F401 (here once, and not in every rank)
+from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
+
+import shoal  # noqa: E402, F401
+
+
+class Conformance(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+    def setUp(self):
+        super().setUp()
+        self._start_processes(multiprocessing.get_context("fork").Process)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="shoal")
+    options, rest = parser.parse_known_args()
+    suite.BACKEND = os.environ["BACKEND"] = options.backend
+    if options.backend == "shoal":
+        # It expects the backend's name in DDP's log, where torch writes "custom" for any plug-in.
+        Conformance.test_ddp_logging_data_cpu = None
+    unittest.main(argv=[sys.argv[0], *rest], verbosity=2)
+
+
+if __name__ == "__main__":
+    main()
