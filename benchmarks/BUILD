@@ -30,3 +30,13 @@ shoal_binary(
         "@mpi",
     ],
 )
+
+shoal_binary(
+    name = "floor_speed",
+    srcs = ["floor_speed.cc"],
+    copts = ["-O3"],
+    deps = [
+        ":forked_ranks",
+        ":timing",
+    ],
+)
