@@ -58,6 +58,7 @@ shoal_library(
         "//base:status",
         "//collectives:collective",
         "//collectives:transfer",
+        "//collectives/gloo:network",
         "//rendezvous:store",
         "@absl",
     ],

@@ -23,6 +23,7 @@
 #include "base/deadline.h"
 #include "base/fork.h"
 #include "collectives/collective.h"
+#include "collectives/gloo/network.h"
 #include "collectives/transfer.h"
 #include "rendezvous/store.h"
 
@@ -34,6 +35,10 @@ struct GroupOptions {
 
   // For a subgroup: each member's rank in the whole job, by which errors then name it.
   std::vector<int> global_ranks;
+
+  // For ranks that share no memory: ConnectGloo, from //collectives/gloo:gloo_network. A group on
+  // one machine never calls it.
+  NetworkFactory network = nullptr;
 };
 
 // One rank's membership of a group. Thread-safe.

@@ -9,11 +9,13 @@ namespace shoal {
 
 // The way that a call's data went.
 enum class Route : uint8_t {
-  kStaged,   // Copied through the group's shared memory.
-  kInPlace,  // Read straight from the peers' shared buffers.
+  kStaged,        // Copied through the group's shared memory.
+  kInPlace,       // Read straight from the peers' shared buffers.
+  kHierarchical,  // Through shared memory within each machine, and Gloo between them.
+  kGloo,          // Through Gloo alone.
 };
 
-inline constexpr std::array kRouteNames = {"staged", "in_place"};
+inline constexpr std::array kRouteNames = {"staged", "in_place", "hierarchical", "gloo"};
 
 constexpr const char* NameOf(Route route) { return kRouteNames[static_cast<size_t>(route)]; }
 
