@@ -75,7 +75,11 @@ absl::StatusOr<std::unique_ptr<Rendezvous>> Rendezvous::Join(Store& store, int r
 }
 
 absl::StatusOr<std::vector<std::string>> Rendezvous::AllGather(absl::StatusOr<std::string> value) {
-  if (!value.ok()) return GiveUp(Annotate(names_[rank_], value.status()));
+  if (!value.ok()) {
+    // A peer that has given up already is the likelier cause.
+    const absl::Status letter = ReadLetter();
+    return GiveUp(told_by_peer_ ? letter : Annotate(names_[rank_], value.status()));
+  }
   ++own_.round;
   own_.payload = *std::move(value);
   SHOAL_RETURN_IF_ERROR(CompleteRound());
@@ -197,28 +201,42 @@ std::vector<int> Rendezvous::Missing() const {
   return missing;
 }
 
-std::optional<int> Rendezvous::FindDeadRank() const {
+bool Rendezvous::KnownDead(int rank) const {
   const std::string& here = identities_[rank_].neighbourhood;
-  if (here.empty()) return std::nullopt;
+  return !here.empty() && identities_[rank].neighbourhood == here &&
+         absl::IsNotFound(ipc::Probe(address(rank)));
+}
+
+std::optional<int> Rendezvous::FindDeadRank() const {
   // Rank 0 watches the others, and they watch it.
   for (int rank = 0; rank < (rank_ == 0 ? size() : 1); ++rank) {
-    if (rank != rank_ && identities_[rank].neighbourhood == here &&
-        absl::IsNotFound(ipc::Probe(address(rank)))) {
-      return rank;
-    }
+    if (rank != rank_ && KnownDead(rank)) return rank;
   }
   return std::nullopt;
 }
 
 absl::Status Rendezvous::GiveUp(const absl::Status& failure) {
-  if (!store_.Set(GoneKey(own_.nonce), "1").ok() || told_by_peer_) return failure;
+  if (!store_.Set(GoneKey(own_.nonce), "1").ok()) return failure;
   const Deadline linger =
       Deadline::After(absl::IsFailedPrecondition(failure) ? kLinger : Duration());
   std::vector<std::vector<Token>> addressed(size());
-  while (!SendLetters(failure, addressed).value_or(true) && !linger.Expired()) {
+  while (!told_by_peer_ && !SendLetters(failure, addressed).value_or(true) && !linger.Expired()) {
     std::this_thread::sleep_for(kWatchInterval);
   }
+  if (rank_ == 0) OutstayPeers();
   return failure;
+}
+
+// The store may end with rank 0, and peers that have not read their letters would then blame it.
+void Rendezvous::OutstayPeers() {
+  const Deadline linger = Deadline::After(kLinger);
+  for (int rank = 1; rank < size(); ++rank) {
+    const std::string key = GoneKey(board_.entries[rank].nonce);
+    while (Confirmed(rank) && !store_.Find(key).value_or("").has_value() && !KnownDead(rank) &&
+           !linger.Expired()) {
+      std::this_thread::sleep_for(kWatchInterval);
+    }
+  }
 }
 
 // True once every rank has given up. A rank that has is written to no more, so that its next

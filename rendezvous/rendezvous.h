@@ -63,12 +63,14 @@ class Rendezvous {
   // Whether `rank`'s entry on the board belongs to this run.
   bool Confirmed(int rank) const;
   std::vector<int> Missing() const;
+  bool KnownDead(int rank) const;
   std::optional<int> FindDeadRank() const;
 
   // Tells the peers, and returns `failure`.
   absl::Status GiveUp(const absl::Status& failure);
   absl::StatusOr<bool> SendLetters(const absl::Status& failure,
                                    std::vector<std::vector<Token>>& addressed);
+  void OutstayPeers();
 
   Store& store_;
   const int rank_;
