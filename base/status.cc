@@ -11,6 +11,7 @@ absl::Status ErrnoError(absl::string_view action) {
   const int error = errno;
   const char* remedy = "";
   if (error == EMFILE) remedy = ". Raise the descriptor limit with `ulimit -n`";
+  if (error == ENOMEM) remedy = ". Free some memory, or raise the limit with `ulimit -v`";
   if (error == EFBIG) remedy = ". Raise the file size limit with `ulimit -f`";
   return {absl::ErrnoToStatusCode(error),
           absl::StrCat(action, ": ", std::generic_category().message(error), remedy)};

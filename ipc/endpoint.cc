@@ -1,5 +1,6 @@
 #include "ipc/endpoint.h"
 
+#include <fcntl.h>
 #include <poll.h>
 
 #include <map>
@@ -17,12 +18,18 @@
 namespace shoal::ipc {
 namespace {
 
+UninheritedFd Duplicate(int fd) {
+  return UninheritedFd::Open([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
+}
+
 class Endpoint {
  public:
   absl::StatusOr<Address> Start() {
     const std::lock_guard lock(mutex_);
     if (listener_.valid()) return address_;
     SHOAL_ASSIGN_OR_RETURN(UninheritedFd listener, Listen(address_));
+    spare_ = Duplicate(listener.get());
+    if (!spare_.valid()) return ErrnoError("setting a descriptor aside");
     SHOAL_ASSIGN_OR_RETURN(
         std::thread thread,
         StartThread("shoal-endpoint", [this, fd = listener.get()] { Serve(fd); }));
@@ -54,8 +61,13 @@ class Endpoint {
         if (watched[i].revents != 0) Answer(std::exchange(callers[i], {}));
       }
       std::erase_if(callers, [](const UninheritedFd& caller) { return !caller.valid(); });
+      if (!spare_.valid()) spare_ = Duplicate(listener);
       if (watched.back().revents == 0) continue;
       absl::StatusOr<UninheritedFd> caller = Accept(listener);
+      if (absl::IsResourceExhausted(caller.status()) && spare_.valid()) {
+        spare_ = {};
+        caller = Accept(listener);
+      }
       if (caller.ok()) {
         callers.push_back(*std::move(caller));
       } else if (absl::IsResourceExhausted(caller.status())) {
@@ -78,6 +90,10 @@ class Endpoint {
   std::mutex mutex_;
   UninheritedFd listener_;
   std::map<Token, int> offers_;
+
+  // Given up to accept a caller when the process is at its limit of descriptors, of which that
+  // caller could learn only by timing out. The service thread's, once that runs.
+  UninheritedFd spare_;
 };
 
 }  // namespace

@@ -97,7 +97,8 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Attach(const Token& 
 
 absl::Status SharedMemory::Reserve(size_t offset, size_t size) const {
   while (fallocate(fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
-    if (errno == EOPNOTSUPP || errno == ENOSYS) break;  // Pages then come on first touch.
+    // Where a kernel or a sandbox has no fallocate, pages come on first touch.
+    if (errno == EOPNOTSUPP || errno == ENOSYS || errno == EPERM) break;
     if (errno != EINTR) return ErrnoError(absl::StrCat("reserving ", size, " shared bytes"));
   }
   return absl::OkStatus();
