@@ -79,6 +79,7 @@ shoal_library(
         ":sequencer",
         ":traffic",
         "//allocator",
+        "//base:callbacks",
         "//base:completion",
         "//base:deadline",
         "//base:fork",

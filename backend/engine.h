@@ -28,6 +28,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   using Runner = absl::FunctionRef<absl::Status(const Collective&)>;
 
   Engine(std::unique_ptr<Communicator> communicator, int rank, RankNames names, Duration timeout);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  // A Shutdown from a signal handler leaves cancelled tasks queued, and they use the members.
+  ~Engine() { sequencer_.Stop(); }
 
   int rank() const { return rank_; }
   const RankNames& names() const { return names_; }

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "backend/engine.h"
+#include "base/callbacks.h"
 #include "base/completion.h"
 #include "base/status.h"
 #include "collectives/transfer.h"
@@ -45,10 +46,16 @@ absl::Status Work::Wait(Duration timeout) const {
 
 void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
   if (stamp_.inherited()) return callback(Wait());
-  if (const std::shared_ptr<Engine> engine = engine_.lock(); engine && transfer_ != nullptr) {
-    transfer_->Expect(engine->timeout());
+  const std::shared_ptr<Engine> engine = engine_.lock();
+  absl::StatusOr<std::shared_ptr<void>> thread = ReserveCallbackThread();
+  if (!thread.ok()) {
+    // The callback can run only here, so the work must end first.
+    if (engine && !done()) engine->Abort(thread.status());
+    return callback(Wait());
   }
+  if (engine && transfer_ != nullptr) transfer_->Expect(engine->timeout());
   completion_->Then([callback = std::move(callback), completion = completion_,
+                     thread = *std::move(thread),
                      transfer = transfer_] { callback(Outcome(*completion, transfer)); });
 }
 

@@ -33,7 +33,8 @@ class Work {
   absl::Status Wait(Duration timeout) const;
 
   // Calls `callback` with the outcome, on another thread, where it may use the group and wait.
-  // Callbacks run in the order in which their work ends.
+  // Callbacks run in the order in which their work ends. If no thread can be started, the group
+  // fails, and the callback runs on this one.
   void OnDone(std::function<void(const absl::Status&)> callback) const;
 
   // The rank whose message a receive got. Valid once it has succeeded.

@@ -83,7 +83,9 @@ shoal_library(
     deps = [
         ":deadline",
         ":fork",
+        ":status",
         ":thread",
+        "@absl",
     ],
 )
 

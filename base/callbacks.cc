@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/fork.h"
+#include "base/status.h"
 #include "base/thread.h"
 
 namespace shoal {
@@ -27,6 +28,19 @@ class CallbackPool {
     Recruit();
   }
 
+  absl::StatusOr<std::shared_ptr<void>> Reserve() {
+    const std::lock_guard lock(mutex_);
+    // A running callback's thread will do, unless that callback is the one that waits.
+    if (idle_ == 0 && (running_ == 0 || in_callback) && !stopped_)
+      SHOAL_RETURN_IF_ERROR(AddThread());
+    ++reservations_;
+    return std::shared_ptr<void>(this, [this, stamp = ProcessStamp()](void*) {
+      if (stamp.inherited()) return;
+      const std::lock_guard lock(mutex_);
+      --reservations_;
+    });
+  }
+
   void Stop(Deadline deadline) {
     std::unique_lock lock(mutex_);
     drained_.wait_for(lock, deadline.Remaining(), [this] { return running_ == 0 && !queued(); });
@@ -42,10 +56,16 @@ class CallbackPool {
     if (stopped_ || !queued()) return;
     if (idle_ > 0) {
       posted_.notify_one();
-    } else if (auto thread = StartThread("shoal-callback", [this] { Serve(); }); thread.ok()) {
-      thread->detach();
-      ++idle_;
+    } else {
+      AddThread().IgnoreError();
     }
+  }
+
+  absl::Status AddThread() {
+    SHOAL_ASSIGN_OR_RETURN(std::thread thread, StartThread("shoal-callback", [this] { Serve(); }));
+    thread.detach();
+    ++idle_;
+    return absl::OkStatus();
   }
 
   // The queue whose first callback may start now, if any.
@@ -61,7 +81,7 @@ class CallbackPool {
     std::unique_lock lock(mutex_);
     while (true) {
       if (!posted_.wait_for(lock, kIdleLife, [this] { return Ready() != nullptr; })) {
-        if (queued() && !stopped_) continue;
+        if (!stopped_ && (queued() || (reservations_ > 0 && idle_ == 1))) continue;
         --idle_;
         return;
       }
@@ -90,6 +110,7 @@ class CallbackPool {
   Deadline stuck_ = Deadline::Never();
   int idle_ = 0;
   int running_ = 0;
+  int reservations_ = 0;
   bool stopped_ = false;
 };
 
@@ -97,6 +118,10 @@ class CallbackPool {
 
 void PostCallback(std::function<void()> callback, bool nested) {
   PerProcess<CallbackPool>().Post(std::move(callback), nested);
+}
+
+absl::StatusOr<std::shared_ptr<void>> ReserveCallbackThread() {
+  return PerProcess<CallbackPool>().Reserve();
 }
 
 bool InCallback() { return in_callback; }

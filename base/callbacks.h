@@ -9,13 +9,19 @@
 #define SHOAL_BASE_CALLBACKS_H_
 
 #include <functional>
+#include <memory>
 
+#include "absl/status/statusor.h"
 #include "base/deadline.h"
 
 namespace shoal {
 
 // Runs and then destroys `callback` on a callback thread. Never blocks on another callback.
 void PostCallback(std::function<void()> callback, bool nested);
+
+// Keeps a thread ready, until the result is dropped, for a callback that somebody will wait for.
+// PostCallback could not report that no thread can be started.
+absl::StatusOr<std::shared_ptr<void>> ReserveCallbackThread();
 
 // Whether the calling thread is running a callback.
 bool InCallback();
