@@ -42,6 +42,7 @@ shoal_torch_library(
     srcs = ["errors.cc"],
     hdrs = ["errors.h"],
     deps = [
+        "//base:callbacks",
         "//base:deadline",
         "//base:interrupt",
         "//base:thread",

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/callbacks.h"
 #include "base/deadline.h"
 #include "base/interrupt.h"
 #include "base/thread.h"
@@ -38,6 +39,12 @@ bool SignalHandlerRaised() {
   return true;
 }
 
+void ParkIfPythonHasGone() {
+  while (Py_IsInitialized() == 0 && !OnMainThread() && (InCallback() || !OnBackgroundThread())) {
+    pause();
+  }
+}
+
 template <typename Error>
 Error MakeError(const absl::Status& status) {
   return Error(absl::StrCat("shoal: ", status.message()));
@@ -46,14 +53,21 @@ Error MakeError(const absl::Status& status) {
 template <typename Error>
 [[noreturn]] void Throw(const absl::Status& status) {
   RethrowInterrupt();
-  // A daemon thread whose call was ended by the process's exit would abort it on taking the GIL.
-  while (Py_IsInitialized() == 0 && !OnMainThread() && !OnBackgroundThread()) pause();
+  ParkIfPythonHasGone();
   throw MakeError<Error>(status);
 }
 
 }  // namespace
 
 void InstallInterruptCheck() { SetInterruptCheck(SignalHandlerRaised); }
+
+void ParkThreadsThatOutlivePython() {
+  static const std::terminate_handler usual = std::set_terminate([] {
+    // Ending a thread unwinds it with no C++ exception. Anything else is a real fault.
+    if (std::current_exception() == nullptr) ParkIfPythonHasGone();
+    usual();
+  });
+}
 
 void RethrowInterrupt() {
   if (OnMainThread() && PendingInterrupt()) {

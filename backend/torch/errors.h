@@ -13,6 +13,11 @@ namespace shoal::torch_adapter {
 // and the Throw functions below rethrow that in place of the wait's own error.
 void InstallInterruptCheck();
 
+// For the start of Python's exit. From then on, Python before 3.14 ends any other thread that asks
+// for the GIL, and inside one of torch's bindings that aborts the process. After this call, such a
+// thread (a daemon that is returning from a collective) sleeps until the process ends.
+void ParkThreadsThatOutlivePython();
+
 // For a wait that returns no status.
 void RethrowInterrupt();
 

@@ -56,8 +56,11 @@ void BindBackend(py::module_& module) {
 // Callbacks take the GIL, so they stop while the interpreter is whole. Groups go on working, for
 // the program's own exit handlers, and are left once it has gone.
 void PrepareForExit() {
-  const auto stop_callbacks = [] { StopCallbacks(Deadline::After(std::chrono::seconds(2))); };
-  py::module_::import("atexit").attr("register")(py::cpp_function(stop_callbacks, WithoutGil()));
+  const auto stop_threads = [] {
+    StopCallbacks(Deadline::After(std::chrono::seconds(2)));
+    ParkThreadsThatOutlivePython();
+  };
+  py::module_::import("atexit").attr("register")(py::cpp_function(stop_threads, WithoutGil()));
   Py_AtExit(TorchBackend::ShutDownAll);
 }
 
