@@ -58,7 +58,7 @@ absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store,
     return absl::InvalidArgumentError("global_ranks must have one entry for each rank");
   }
   RankNames names(size, options.global_ranks);
-  auto communicator = Connect(store, rank, names, options.timeout);
+  auto communicator = Connect(store, rank, names, options.timeout, options.network);
   if (!communicator.ok()) return Annotate("joining the group", communicator.status());
   return std::unique_ptr<ProcessGroup>(new ProcessGroup(
       std::make_shared<Engine>(*std::move(communicator), rank, std::move(names), options.timeout),

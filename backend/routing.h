@@ -6,15 +6,17 @@
 #include "absl/status/statusor.h"
 #include "base/deadline.h"
 #include "collectives/communicator.h"
+#include "collectives/gloo/network.h"
 #include "rendezvous/rank_names.h"
 #include "rendezvous/store.h"
 
 namespace shoal {
 
 // Meets the other ranks, and builds the communicator that suits where they are. The one place
-// where that is decided, and from what all ranks have seen alike.
+// where that is decided, and from what all ranks have seen alike. `network` may be null.
 absl::StatusOr<std::unique_ptr<Communicator>> Connect(Store& store, int rank,
-                                                      const RankNames& names, Duration timeout);
+                                                      const RankNames& names, Duration timeout,
+                                                      NetworkFactory network);
 
 }  // namespace shoal
 

@@ -113,3 +113,14 @@ shoal_library(
     name = "version",
     hdrs = ["version.h"],
 )
+
+shoal_library(
+    name = "settings",
+    srcs = ["settings.cc"],
+    hdrs = ["settings.h"],
+    deps = [
+        ":fork",
+        ":status",
+        "@absl",
+    ],
+)

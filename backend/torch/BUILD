@@ -29,6 +29,7 @@ shoal_torch_library(
         ":shared_tensor",
         ":sparse",
         ":stores",
+        ":torch_network",
         ":torch_work",
         "//backend:process_group",
         "//base:fork",
@@ -135,6 +136,20 @@ shoal_torch_library(
     deps = [
         ":errors",
         "//backend:engine",
+        "@torch//:python",
+    ],
+)
+
+shoal_torch_library(
+    name = "torch_network",
+    srcs = ["torch_network.cc"],
+    hdrs = ["torch_network.h"],
+    deps = [
+        ":errors",
+        "//base:deadline",
+        "//collectives/gloo:address_book",
+        "//collectives/gloo:network",
+        "@absl",
         "@torch//:python",
     ],
 )

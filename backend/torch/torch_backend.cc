@@ -10,6 +10,7 @@
 #include "backend/torch/errors.h"
 #include "backend/torch/shared_tensor.h"
 #include "backend/torch/stores.h"
+#include "backend/torch/torch_network.h"
 #include "base/fork.h"
 
 namespace shoal::torch_adapter {
@@ -31,7 +32,8 @@ c10::intrusive_ptr<TorchBackend> TorchBackend::Create(const c10::intrusive_ptr<c
                                                       const std::vector<int>& global_ranks) {
   StoreFromTorch adapted(store);
   auto joined = ProcessGroup::Create(
-      adapted, rank, size, {.timeout = ToDuration(timeout), .global_ranks = global_ranks});
+      adapted, rank, size,
+      {.timeout = ToDuration(timeout), .global_ranks = global_ranks, .network = ConnectTorchGloo});
   ThrowIfGroupError(joined.status());
   std::shared_ptr<ProcessGroup> group = *std::move(joined);
   {

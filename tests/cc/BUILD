@@ -221,3 +221,12 @@ shoal_test(
         "//rendezvous:file_store",
     ],
 )
+
+shoal_test(
+    name = "hierarchical_test",
+    deps = [
+        ":conformance",
+        "//collectives/gloo:gloo_network",
+        "//collectives/hierarchical:hierarchical_communicator",
+    ],
+)
