@@ -51,7 +51,7 @@ package: build-tools
 	@tools/setup.sh shoal "$(ENV)"
 
 BUILD_PACKAGES := g++ libabsl-dev libhwy-dev
-TEST_PACKAGES := git libgtest-dev libgmock-dev libgloo-dev libopenmpi-dev openmpi-bin
+TEST_PACKAGES := git iproute2 libgtest-dev libgmock-dev libgloo-dev libopenmpi-dev openmpi-bin
 
 build-tools:
 	@tools/setup.sh apt $(BUILD_PACKAGES)
