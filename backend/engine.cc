@@ -178,6 +178,8 @@ void Engine::Shutdown(Deadline deadline) {
   const absl::Status cancelled = absl::AbortedError("left the group with work still pending");
   // In a signal handler, the interrupted call can end only after this returns.
   if (sequencer_.HasTurnOnThisThread()) return Abort(cancelled);
+  // Nor does one want to take up the wait that it has interrupted.
+  if (InInterruptCheck()) deadline = Deadline::After({});
 
   const auto leave = [&] {
     if (!route->FinishTransfers(timeout(), deadline).ok()) Abort(cancelled);

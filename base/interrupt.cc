@@ -6,6 +6,7 @@ namespace shoal {
 namespace {
 
 constinit std::atomic<bool (*)()> installed_check{nullptr};
+constinit thread_local int checks_in_progress = 0;
 
 }  // namespace
 
@@ -13,8 +14,13 @@ void SetInterruptCheck(bool (*interrupted)()) { installed_check.store(interrupte
 
 absl::Status CheckInterrupt() {
   bool (*const interrupted)() = installed_check.load();
-  if (interrupted != nullptr && interrupted()) return absl::CancelledError("interrupted");
-  return absl::OkStatus();
+  if (interrupted == nullptr) return absl::OkStatus();
+  ++checks_in_progress;
+  const bool give_up = interrupted();
+  --checks_in_progress;
+  return give_up ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
+
+bool InInterruptCheck() { return checks_in_progress > 0; }
 
 }  // namespace shoal

@@ -21,6 +21,9 @@ void SetInterruptCheck(bool (*interrupted)());
 // Cancelled if the installed check says so. Every wait calls this between its sleeps.
 absl::Status CheckInterrupt();
 
+// Whether the caller is a signal handler that the check has run, with a wait suspended below it.
+bool InInterruptCheck();
+
 }  // namespace shoal
 
 #endif  // SHOAL_BASE_INTERRUPT_H_
