@@ -230,3 +230,13 @@ shoal_test(
         "//collectives/hierarchical:hierarchical_communicator",
     ],
 )
+
+shoal_test(
+    name = "soak_test",
+    deps = [
+        ":cases",
+        ":groups",
+        "//collectives:signature",
+        "@absl",
+    ],
+)

@@ -1,0 +1,213 @@
+// Groups of random sizes make random calls, until a rank is killed at a random moment. Every result
+// and every error is checked. A round's seed fixes all that its ranks do, though not how the
+// kernel schedules them. SOAK_SEED is the first round's seed, and SOAK_ROUNDS their number.
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+#include <list>
+#include <numeric>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/signature.h"
+#include "tests/cc/cases.h"
+#include "tests/cc/groups.h"
+
+namespace shoal::testing {
+namespace {
+
+// The same numbers with every standard library.
+class Dice {
+ public:
+  explicit Dice(uint64_t seed) : state_(MixBits(seed)) {}
+
+  uint32_t Below(uint32_t limit) { return MixBits(++state_) % limit; }
+  bool OneIn(uint32_t chances) { return Below(chances) == 0; }
+
+  // Under 2^bits, with each order of magnitude as likely as the next.
+  uint32_t Spread(uint32_t bits) { return Below(1U << Below(bits + 1)); }
+
+  // Mostly small, as those calls stress the protocol most, but at times past every threshold.
+  size_t Count() { return OneIn(250) ? (1U << 14) + Spread(19) : Spread(OneIn(8) ? 14 : 8); }
+
+ private:
+  uint64_t state_;
+};
+
+// In memory that all ranks share. One survivor counts for its group.
+struct Totals {
+  std::atomic<uint64_t> collectives;
+  std::atomic<uint64_t> in_place;
+  std::atomic<uint64_t> messages;
+};
+
+struct Round {
+  explicit Round(uint64_t seed) : seed(seed) {
+    Dice dice(seed);
+    size = 2 + static_cast<int>(dice.Below(dice.OneIn(8) ? 6 : 3));
+    bursts = dice.Below(1800);
+    if (!dice.OneIn(8)) victim = dice.Below(size);
+#ifdef __SANITIZE_THREAD__
+    victim.reset();  // Ranks are threads.
+#endif
+  }
+
+  uint64_t seed;
+  int size;
+  uint32_t bursts;  // After these, the round ends or the victim's clock starts.
+  std::optional<int> victim;
+};
+
+void DieAfter(uint32_t nanoseconds) {
+  sigevent event = {};
+  event.sigev_notify = SIGEV_SIGNAL;
+  event.sigev_signo = SIGKILL;
+  timer_t timer = {};
+  const itimerspec delay = {.it_value = {.tv_nsec = nanoseconds + 1}};
+  ASSERT_EQ(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
+  ASSERT_EQ(timer_settime(timer, 0, &delay, nullptr), 0);
+}
+
+class Soaker {
+ public:
+  Soaker(ProcessGroup& group, const Round& round)
+      : group_(group),
+        round_(round),
+        common_(~round.seed),
+        own_(MixBits(round.seed) + group.rank()) {}
+
+  void Run(Totals& totals) {
+    for (uint32_t burst = 0; !over_ && (round_.victim || burst < round_.bursts); ++burst) {
+      if (burst == round_.bursts && round_.victim == group_.rank()) DieAfter(own_.Spread(23));
+      Burst();
+    }
+    if (group_.rank() != (round_.victim == 0 ? 1 : 0)) return;
+    totals.collectives += collectives_;
+    totals.messages += messages_;
+    for (const Traffic& row : group_.traffic()) {
+      if (row.route == Route::kInPlace) totals.in_place += row.calls;
+    }
+  }
+
+ private:
+  // A few collectives at once, at times while a message goes to every rank.
+  void Burst() {
+    const int size = group_.size();
+    std::vector<uint32_t> sent;
+    std::vector<uint32_t> received;
+    std::vector<Work> transfers;
+    const int shift = common_.OneIn(6) ? 1 + static_cast<int>(common_.Below(size - 1)) : 0;
+    const int source = (group_.rank() + size - shift) % size;
+    const uint32_t stamp = common_.Below(1U << 30);
+    if (shift > 0) {
+      const int tag = static_cast<int>(common_.Below(3));
+      received.resize(common_.Count());
+      sent = Message(group_.rank(), stamp, received.size());
+      for (const bool first = own_.OneIn(2); const bool sending : {first, !first}) {
+        Dawdle();
+        transfers.push_back(sending ? group_.Send(sent, (group_.rank() + shift) % size, tag)
+                                    : group_.Receive(received, source, tag));
+      }
+    }
+
+    std::list<std::pair<Case, Work>> calls;
+    for (uint32_t left = 1 + common_.Spread(3); left > 0; --left) {
+      auto& [c, work] =
+          calls.emplace_back(std::piecewise_construct, std::tuple(DrawCase(), group_.rank(), size),
+                             std::tuple(Work::Finished({})));
+      Dawdle();
+      work =
+          own_.OneIn(4) ? group_.Start(c.collective()) : Work::Finished(group_.Run(c.collective()));
+    }
+    for (const auto& [c, work] : calls) {
+      if (Succeeded(work)) Tally(c.Right(), collectives_);
+    }
+    if (shift > 0 && std::ranges::count_if(transfers, [&](auto& t) { return Succeeded(t); }) == 2) {
+      Tally(::testing::AssertionResult(received == Message(source, stamp, received.size()))
+                << "a message of " << received.size(),
+            messages_);
+    }
+  }
+
+  CaseSpec DrawCase() {
+    const uint32_t placement = common_.Below(4);  // All shared, mixed, or else all private.
+    return {.operation = kCollectives[common_.Below(kCollectives.size())],
+            .count = common_.Count(),
+            .root = static_cast<int>(common_.Below(group_.size())),
+            .uneven = common_.OneIn(4),
+            .shared = placement == 0 || (placement == 1 && own_.OneIn(2)),
+            .seed = common_.Below(1U << 30)};
+  }
+
+  static std::vector<uint32_t> Message(int sender, uint32_t stamp, size_t count) {
+    std::vector<uint32_t> values(count);
+    std::iota(values.begin(), values.end(), stamp + sender * 1'000'003);
+    return values;
+  }
+
+  // At times for long enough that the peers go to sleep.
+  void Dawdle() {
+    if (own_.OneIn(200)) std::this_thread::sleep_for(std::chrono::microseconds(own_.Spread(12)));
+  }
+
+  // The one error that may happen is the victim's death.
+  bool Succeeded(const Work& work) {
+    const absl::Status status = work.Wait();
+    if (status.ok()) return true;
+    EXPECT_THAT(status, FailsWith(absl::StrCat("rank ", round_.victim.value_or(-1), " has died")));
+    over_ = true;
+    return false;
+  }
+
+  void Tally(const ::testing::AssertionResult& right, uint64_t& count) {
+    EXPECT_TRUE(right);
+    // So that the peers fail too: a victim's own verdict dies with it.
+    if (!right) group_.Abort("got a wrong value");
+    ++count;
+  }
+
+  ProcessGroup& group_;
+  const Round& round_;
+  Dice common_;  // Falls the same on all ranks.
+  Dice own_;
+  bool over_ = false;
+  uint64_t collectives_ = 0;
+  uint64_t messages_ = 0;
+};
+
+uint64_t Setting(const char* name, uint64_t otherwise) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): no thread runs yet.
+  return text == nullptr ? otherwise : std::strtoull(text, nullptr, 10);
+}
+
+TEST(Soak, EveryResultIsRightAndEveryDeathIsNamed) {
+  void* memory =
+      mmap(nullptr, sizeof(Totals), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(memory, MAP_FAILED);
+  Totals& totals = *new (memory) Totals();
+  const uint64_t first = Setting("SOAK_SEED", 1);
+  const uint64_t rounds = Setting("SOAK_ROUNDS", 20);
+  uint64_t kills = 0;
+  for (uint64_t seed = first; seed < first + rounds; ++seed) {
+    const Round round(seed);
+    RunGroup(
+        round.size, [&](ProcessGroup& group) { Soaker(group, round).Run(totals); },
+        round.victim ? std::set{*round.victim} : std::set<int>());
+    ASSERT_FALSE(HasFailure()) << "Repeat it with: make soak SEED=" << seed << " ROUNDS=1";
+    kills += round.victim.has_value();
+  }
+  std::puts(absl::StrCat(rounds, " groups from seed ", first, ": ", totals.collectives.load(),
+                         " collectives (", totals.in_place.load(), " read in place), ",
+                         totals.messages.load(), " exchanges of messages, ", kills, " kills")
+                .c_str());
+}
+
+}  // namespace
+}  // namespace shoal::testing
