@@ -7,17 +7,19 @@
 
 namespace shoal {
 
+// Acquire and release pass the group's state from one holder of the turn to the next.
 bool Sequencer::TryBeginTurn() {
-  const std::lock_guard lock(mutex_);
-  if (!turn_is_free() || !queue_.empty()) return false;
-  turn_holder_ = std::this_thread::get_id();
+  uint32_t idle = 0;
+  if (!state_.compare_exchange_strong(idle, kTaken, std::memory_order_acquire)) return false;
+  turn_holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   return true;
 }
 
 void Sequencer::EndTurn() {
+  turn_holder_.store({}, std::memory_order_relaxed);
+  if ((state_.fetch_sub(kTaken, std::memory_order_release) & kQueued) == 0) return;
   const std::lock_guard lock(mutex_);
-  turn_holder_ = {};
-  if (!queue_.empty()) changed_.notify_all();
+  changed_.notify_all();
 }
 
 absl::Status Sequencer::Enqueue(Task task, std::shared_ptr<Completion> completion) {
@@ -27,7 +29,7 @@ absl::Status Sequencer::Enqueue(Task task, std::shared_ptr<Completion> completio
       SHOAL_ASSIGN_OR_RETURN(thread_, StartThread("shoal-sequencer", [this] { Serve(); }));
     }
     queue_.push_back({std::move(task), std::move(completion)});
-    if (!turn_is_free()) return absl::OkStatus();
+    if ((state_.fetch_or(kQueued) & kTaken) != 0) return absl::OkStatus();
   }
   changed_.notify_all();
   return absl::OkStatus();
@@ -40,8 +42,7 @@ void Sequencer::Help(const Completion& completion) {
 }
 
 bool Sequencer::HasTurnOnThisThread() {
-  const std::lock_guard lock(mutex_);
-  return turn_holder_ == std::this_thread::get_id();
+  return turn_holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
 }
 
 void Sequencer::Stop() {
@@ -59,13 +60,15 @@ void Sequencer::Stop() {
 void Sequencer::RunFirst(std::unique_lock<std::mutex>& lock) {
   Entry entry = std::move(queue_.front());
   queue_.pop_front();
-  turn_holder_ = std::this_thread::get_id();
+  state_.store(queue_.empty() ? kTaken : kTaken | kQueued);
+  turn_holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   lock.unlock();
   absl::Status status = entry.task();
   entry.task = nullptr;
   lock.lock();
   // The turn is free by the time a waiter wakes, so its next blocking call need not queue.
-  turn_holder_ = {};
+  turn_holder_.store({}, std::memory_order_relaxed);
+  state_.fetch_sub(kTaken);
   entry.completion->Finish(std::move(status));
   if (queue_.empty() && leaving_ > 0) changed_.notify_all();
 }

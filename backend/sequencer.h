@@ -1,7 +1,9 @@
 #ifndef SHOAL_BACKEND_SEQUENCER_H_
 #define SHOAL_BACKEND_SEQUENCER_H_
 
+#include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -48,14 +50,20 @@ class Sequencer {
     std::shared_ptr<Completion> completion;
   };
 
-  bool turn_is_free() const { return turn_holder_ == std::thread::id(); }
+  // The bits of `state_`, which lets a blocking call take and end its turn without the mutex.
+  // kQueued changes only under the mutex, and while it is set the turn is taken only under it too.
+  static constexpr uint32_t kTaken = 1;
+  static constexpr uint32_t kQueued = 2;
+
+  bool turn_is_free() const { return (state_.load() & kTaken) == 0; }
   void RunFirst(std::unique_lock<std::mutex>& lock);
   void Serve();
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Entry> queue_;
-  std::thread::id turn_holder_;
+  std::atomic<uint32_t> state_{0};
+  std::atomic<std::thread::id> turn_holder_;
   std::thread thread_;  // Serves for as long as it is named here.
   int leaving_ = 0;     // Threads that Stop is waiting for.
 };

@@ -19,13 +19,21 @@ struct Traffic {
   uint64_t bytes;  // Of its inputs, or of its outputs in calls where it has no input.
 };
 
-// Thread-safe.
+// Thread-safe, but for collectives, which must be counted one at a time.
 class TrafficCounter {
  public:
   void Count(Operation operation, Route route, uint64_t bytes) {
     Cell& cell = cells_[static_cast<size_t>(operation)][static_cast<size_t>(route)];
-    cell.calls.fetch_add(1, std::memory_order_relaxed);
-    cell.bytes.fetch_add(bytes, std::memory_order_relaxed);
+    const auto add = [operation](std::atomic<uint64_t>& sum, uint64_t amount) {
+      // Locked additions would be a tenth of a tiny collective's time.
+      if (operation == Operation::kSend || operation == Operation::kReceive) {
+        sum.fetch_add(amount, std::memory_order_relaxed);
+      } else {
+        sum.store(sum.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+      }
+    };
+    add(cell.calls, 1);
+    add(cell.bytes, bytes);
   }
 
   // The rows that have any calls.

@@ -69,9 +69,8 @@ struct Parts {
   Parts() = default;
 
   template <std::convertible_to<Buffer> Whole>
-  Parts(
-      Whole&& whole)  // NOLINT(google-explicit-constructor, bugprone-forwarding-reference-overload)
-      : whole(std::forward<Whole>(whole)) {}
+  // NOLINTNEXTLINE(google-explicit-constructor, bugprone-forwarding-reference-overload)
+  Parts(Whole&& whole) : whole(std::forward<Whole>(whole)) {}
 
   template <std::convertible_to<absl::Span<const Buffer>> List>
   Parts(const List& list) : list(list), listed(true) {}  // NOLINT(google-explicit-constructor)

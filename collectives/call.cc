@@ -33,7 +33,7 @@ absl::Status CheckBuffer(const Buffer& buffer) {
   return absl::OkStatus();
 }
 
-Call::Call(const Collective& collective, int rank, int size, Duration timeout)
+[[gnu::flatten]] Call::Call(const Collective& collective, int rank, int size, Duration timeout)
     : collective_(collective), rank_(rank), size_(size), timeout_(timeout) {
   refusal_ = Check();
   if (!refusal_.ok()) [[unlikely]] {

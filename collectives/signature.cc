@@ -10,32 +10,23 @@ uint64_t Weight(uint64_t giver, uint64_t taker) { return MixBits((giver + 1) << 
 
 }  // namespace
 
-Signature Signature::Of(const Call& call) {
+uint64_t Signature::BalanceOf(const Call& call) {
   const Collective& collective = call.collective();
-  Signature signature = {.operation = collective.operation};
-  if (!call.refusal().ok()) [[unlikely]] {
-    signature.flags = kRefused;
-    return signature;
-  }
-  signature.dtype = call.dtype();
-  signature.longest = call.longest();
-  if (call.traits().reduces) signature.op = collective.reduction.op;
-  if (call.traits().rooted()) signature.root = collective.root;
-
+  uint64_t balance = 0;
   const int rank = call.rank();
   if (!call.traits().uniform()) {
     for (int peer = 0; peer < call.size(); ++peer) {
       if (peer == rank) continue;
-      signature.balance += call.InputFor(peer).size() * Weight(rank, peer) -
-                           call.OutputFrom(peer).size() * Weight(peer, rank);
+      balance += call.InputFor(peer).size() * Weight(rank, peer) -
+                 call.OutputFrom(peer).size() * Weight(peer, rank);
     }
   }
   if (collective.context != 0) {
     // As if passed around a ring of the ranks.
     const int next = (rank + 1) % call.size();
-    signature.balance += collective.context * (Weight(rank, rank) - Weight(next, next));
+    balance += collective.context * (Weight(rank, rank) - Weight(next, next));
   }
-  return signature;
+  return balance;
 }
 
 absl::Status DisagreementError(const RankNames& names, absl::Span<const std::string> descriptions) {

@@ -21,7 +21,23 @@ struct Signature {
   static constexpr uint8_t kPlaced = 2;    // It has published where its shared buffers lie.
   static constexpr uint8_t kWithheld = 4;  // It has staged nothing, hoping to be read in place.
 
-  static Signature Of(const Call& call);
+  // Inline, so that its small fields are put together in registers.
+  static Signature Of(const Call& call, uint8_t flags = 0) {
+    const Collective& c = call.collective();
+    if (!call.refusal().ok()) [[unlikely]] {
+      return {.operation = c.operation, .flags = kRefused};
+    }
+    const uint64_t balance = call.traits().uniform() && c.context == 0 ? 0 : BalanceOf(call);
+    return {c.operation,
+            call.dtype(),
+            call.traits().reduces ? c.reduction.op : ReduceOp(),
+            flags,
+            call.traits().rooted() ? c.root : 0,
+            call.longest(),
+            balance};
+  }
+
+  static uint64_t BalanceOf(const Call& call);
 
   Operation operation = {};
   DType dtype = {};

@@ -72,6 +72,7 @@ shoal_library(
 
 shoal_library(
     name = "ranges",
+    srcs = ["ranges.cc"],
     hdrs = ["ranges.h"],
     deps = [
         ":layout",
@@ -82,7 +83,10 @@ shoal_library(
 shoal_library(
     name = "tuning",
     hdrs = ["tuning.h"],
-    deps = [":layout"],
+    deps = [
+        ":layout",
+        "//collectives:call",
+    ],
 )
 
 shoal_library(

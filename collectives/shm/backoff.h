@@ -23,7 +23,8 @@ class Backoff {
       sched_yield();
       return !Spent();
     }
-    if (++polls_ % kPollsPerLook != 0) {
+    if (++polls_ < kEagerPolls) return true;
+    if (polls_ % kPollsPerLook != 0) {
       Relax();
       return true;
     }
@@ -51,7 +52,10 @@ class Backoff {
   }
 
  private:
-  // About 1 µs, within which a peer that keeps up has answered.
+  // A peer that keeps up answers within a few pauses, so the first polls go without.
+  static constexpr int kEagerPolls = 64;
+
+  // About 1 µs between looks at the clock.
   static constexpr int kPollsPerLook = 32;
 
   // Several times what it takes to wake a sleeper. With less, one late arrival sets ranks putting

@@ -6,17 +6,21 @@
 
 namespace shoal::shm {
 
-// The first chunks are packed by the size in the giver's own signature, as it stages them before
-// it has seen any other.
-template <typename SlotType>
-auto* DirectExchange::ChunkIn(SlotType& slot, int taker) const {
+// Chunks are packed by the size in the giver's own signature, as it stages the first before it has
+// seen any other.
+template <typename HeadType, typename Byte>
+Byte* DirectExchange::ChunkIn(HeadType& head, Byte* data, int taker) const {
   const size_t part = parts_ == 1 ? 0 : taker;
-  const size_t longest = offset_ == 0 ? slot.signature.longest : chunk_bytes_;
-  if (longest * parts_ <= Slot::kInlineBytes) return slot.inline_data.data() + part * longest;
-  return slot.data.data() + part * std::min(RoundUp(longest, kCacheLine), chunk_bytes_);
+  const size_t longest = head.signature.longest;
+  if (longest * parts_ <= Head::kInlineBytes) return head.inline_data.data() + part * longest;
+  return data + part * std::min(RoundUp(longest, kCacheLine), chunk_bytes_);
 }
 
-bool DirectExchange::Continue(size_t longest) {
+const std::byte* DirectExchange::ChunkFrom(int giver) const {
+  return ChunkIn(lockstep_.last_head(giver), lockstep_.last_data(giver), call_.rank());
+}
+
+[[gnu::flatten]] bool DirectExchange::Continue(size_t longest) {
   if (call_.Takes(call_.rank())) call_.traits().reduces ? Reduce() : Copy();
   offset_ += chunk_bytes_;
   if (offset_ >= longest) return false;
@@ -24,11 +28,11 @@ bool DirectExchange::Continue(size_t longest) {
   return true;
 }
 
-void DirectExchange::Stage() {
+[[gnu::flatten]] void DirectExchange::Stage() {
   const int rank = call_.rank();
   const auto stage = [&](int taker) {
     CopyFrom(Window(call_.InputFor(taker), offset_, chunk_bytes_),
-             ChunkIn(lockstep_.next(), taker));
+             ChunkIn(lockstep_.next_head(), lockstep_.next_data(), taker));
   };
   if (parts_ > 1) {
     for (int taker = 0; taker < parts_; ++taker) {
@@ -36,6 +40,8 @@ void DirectExchange::Stage() {
     }
   } else if (call_.traits().takers == Holders::kAll) {
     if (call_.size() > 1) stage(rank);
+    if (KeepsOwnOperand())
+      CopyFrom(Window(call_.InputFor(rank), offset_, chunk_bytes_), reducer_.spare());
   } else if (rank != call_.collective().root) {
     stage(call_.collective().root);
   }
@@ -47,26 +53,24 @@ void DirectExchange::Copy() {
     return Window(call_.OutputFrom(giver), offset_, chunk_bytes_);
   };
   // This rank's own part first: a peer's may be about to land on its input.
-  CopyInto(output_from(rank), Window(call_.InputFor(rank), offset_, chunk_bytes_).data());
+  const auto copy = [&](Bytes to, const std::byte* from) {
+    streaming_ ? StreamInto(to, from) : CopyInto(to, from);
+  };
+  copy(output_from(rank), Window(call_.InputFor(rank), offset_, chunk_bytes_).data());
   // Then the peers', each rank starting with another, so that they don't all read one cache.
   for (int giver = rank + 1, left = call_.size() - 1; left > 0; ++giver, --left) {
     if (giver == call_.size()) giver = 0;
-    CopyInto(output_from(giver), ChunkIn(lockstep_.last(giver), rank));
+    copy(output_from(giver), ChunkFrom(giver));
   }
 }
 
 void DirectExchange::Reduce() {
   const int rank = call_.rank();
   const Bytes output = Window(call_.OutputFrom(rank), offset_, chunk_bytes_);
-  // Ranks may pass the very same memory, and a faster one may have stored its result there by now.
-  // So where peers write the same range, this rank's own operand comes from its slot too.
-  const bool staged = call_.collective().operation == Operation::kAllReduce && call_.size() > 1;
-  reducer_.Reduce(
-      [&](int giver) -> const std::byte* {
-        if (giver == rank && !staged) return call_.InputFor(rank).data() + offset_;
-        return ChunkIn(lockstep_.last(giver), rank);
-      },
-      output.size(), output.data());
+  const std::byte* own =
+      KeepsOwnOperand() ? reducer_.spare() : call_.InputFor(rank).data() + offset_;
+  reducer_.Reduce([&](int giver) { return giver == rank ? own : ChunkFrom(giver); }, output.size(),
+                  output.data());
 }
 
 }  // namespace shoal::shm

@@ -23,7 +23,8 @@ class DirectExchange {
         lockstep_(lockstep),
         reducer_(reducer),
         parts_(call.traits().input_per_rank ? call.size() : 1),
-        chunk_bytes_(parts_ == 1 ? tuning.step_bytes : tuning.PartBytes(parts_)) {}
+        chunk_bytes_(parts_ == 1 ? tuning.step_bytes : tuning.PartBytes(parts_)),
+        streaming_(tuning.Streams(call)) {}
 
   // Fills the slot for the first step. Writes no output.
   void Begin() { Stage(); }
@@ -37,15 +38,23 @@ class DirectExchange {
   void Copy();
   void Reduce();
 
-  // Where in `slot` the chunk for `taker` lies.
-  template <typename SlotType>
-  auto* ChunkIn(SlotType& slot, int taker) const;
+  // Where a giver's chunk for `taker` lies: in its head or in its data.
+  template <typename HeadType, typename Byte>
+  Byte* ChunkIn(HeadType& head, Byte* data, int taker) const;
+  const std::byte* ChunkFrom(int giver) const;
+
+  // Ranks may pass the very same memory to an all_reduce, and a faster one may store its result
+  // there before this one has read its own operand. So that is copied before the step.
+  bool KeepsOwnOperand() const {
+    return call_.collective().operation == Operation::kAllReduce && call_.size() > 1;
+  }
 
   const Call& call_;
   Lockstep& lockstep_;
   Reducer& reducer_;
   const int parts_;
   const size_t chunk_bytes_;
+  const bool streaming_;
   size_t offset_ = 0;
 };
 

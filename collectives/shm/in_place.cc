@@ -1,7 +1,6 @@
 #include "collectives/shm/in_place.h"
 
 #include <algorithm>
-#include <atomic>
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
@@ -45,7 +44,7 @@ bool Is(const Call& call, Operation operation) { return call.collective().operat
 
 }  // namespace
 
-uint8_t InPlace::Announce(const Call& call) {
+[[gnu::flatten]] uint8_t InPlace::Announce(const Call& call) {
   if (call.longest() == 0 || call.size() == 1) return 0;
   const Collective& collective = call.collective();
   const Extent input = call.Gives(call.rank()) ? ExtentOf(collective.input) : Extent();
@@ -61,8 +60,8 @@ uint8_t InPlace::Announce(const Call& call) {
 }
 
 const Extent& InPlace::Published(int rank, Extent Slot::* side) const {
-  const Slot& slot = lockstep_.last(rank);
-  return (slot.signature.flags & Signature::kPlaced) != 0 ? slot.*side : kNoExtent;
+  const bool placed = (lockstep_.last_head(rank).signature.flags & Signature::kPlaced) != 0;
+  return placed ? lockstep_.last(rank).*side : kNoExtent;
 }
 
 absl::Status InPlace::CheckOverlap(const Call& call) {
@@ -95,7 +94,8 @@ absl::StatusOr<bool> InPlace::TryRun(const Call& call) {
   const absl::Cleanup drop_views = [this] { std::ranges::fill(views_, Views()); };
   const int rank = call.rank();
   if (OneOutputForAll(call)) {
-    CopyInto(call.OutputFrom(rank), call.InputFor(rank).data());
+    (tuning_.Streams(call) ? StreamInto : CopyInto)(call.OutputFrom(rank),
+                                                    call.InputFor(rank).data());
   } else {
     if (!AllReadable(call)) return false;
     SHOAL_ASSIGN_OR_RETURN(const bool unanimous,
@@ -107,10 +107,9 @@ absl::StatusOr<bool> InPlace::TryRun(const Call& call) {
       Take(call);
     }
   }
-  // A peer that has given up has its buffers back, and may have changed them under these reads.
-  // It failed the group first, and the fence keeps this look after the last of the reads.
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (arena_.failed()) return arena_.failure();
+  // The first step holds each rank back until all have finished reading. The second proves that
+  // none gave up or died before then, after which its memory could have changed under the reads.
+  SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
   SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
   return true;
 }
@@ -177,10 +176,10 @@ bool InPlace::WritesSpareInputs(const Call& call) const {
 
 absl::StatusOr<bool> InPlace::Vote(bool yes, Duration timeout) {
   if (arena_.failed()) return arena_.failure();
-  lockstep_.next().inline_data[0] = static_cast<std::byte>(yes);
+  lockstep_.next_head().inline_data[0] = static_cast<std::byte>(yes);
   SHOAL_RETURN_IF_ERROR(lockstep_.Advance(timeout));
   for (int rank = 0; rank < arena_.size(); ++rank) {
-    if (lockstep_.last(rank).inline_data[0] == std::byte{0}) return false;
+    if (lockstep_.last_head(rank).inline_data[0] == std::byte{0}) return false;
   }
   return true;
 }
@@ -222,7 +221,7 @@ void InPlace::Take(const Call& call) {
   }
   for (int turn = 0; turn < call.size(); ++turn) {
     const int giver = (call.rank() + turn) % call.size();
-    CopyInto(call.OutputFrom(giver), Source(call, giver));
+    (tuning_.Streams(call) ? StreamInto : CopyInto)(call.OutputFrom(giver), Source(call, giver));
   }
 }
 

@@ -1,7 +1,7 @@
 // Collectives that read the peers' shared buffers where they lie.
 //
 // Each rank publishes its extents with its signature. In a second step the ranks vote on whether
-// all could map what they need, and a last one holds each back until nobody reads its buffers.
+// all could map what they need, and two last ones hold each back until nobody reads its buffers.
 // A rank still writes only its own output. Anything short of a unanimous vote means staging.
 
 #ifndef SHOAL_COLLECTIVES_SHM_IN_PLACE_H_

@@ -58,15 +58,21 @@ struct Extent {
   uint64_t bytes = 0;
 };
 
-// What a rank publishes in one step. The step's number, the call's signature and a tiny payload
-// share a cache line, so that a tiny call costs one transfer between cores.
-struct Slot {
+// The part of a step that shares a cache line with its number, so that a tiny call costs one
+// transfer between cores.
+struct Head {
   static constexpr size_t kInlineBytes = 32;
+
+  Signature signature;  // Of the call that the step belongs to.
+  std::array<std::byte, kInlineBytes> inline_data;
+};
+
+// What a rank publishes in one step.
+struct Slot {
   static constexpr size_t kDataBytes = size_t{1} << 20;
 
   alignas(kApart) std::atomic<uint64_t> step;
-  Signature signature;  // In a call's first step.
-  std::array<std::byte, kInlineBytes> inline_data;
+  Head head;
 
   double factor;  // In the first step of a PREMUL_SUM.
 

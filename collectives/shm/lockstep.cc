@@ -16,7 +16,9 @@ constexpr int kRanksPerLook = 16;
 }  // namespace
 
 absl::Status Lockstep::Advance(Duration timeout) {
-  next().step.store(step_ + 1, std::memory_order_release);
+  Slot& slot = next();
+  slot.head = head_;
+  slot.step.store(step_ + 1, std::memory_order_release);
   ++step_;
   Backoff::NoteCpu(arena_);
   Backoff backoff(arena_);

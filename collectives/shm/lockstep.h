@@ -23,10 +23,15 @@ class Lockstep {
  public:
   explicit Lockstep(Arena& arena) : arena_(arena) {}
 
-  // This rank's slot for the coming step.
+  // What this rank will publish in the coming step. The head is private until then, and stays as
+  // it is from step to step: peers poll its line, and would pull it away between two stores.
+  Head& next_head() { return head_; }
+  std::byte* next_data() const { return DataOf(arena_.rank(), step_ + 1); }
   Slot& next() const { return SlotOf(arena_.rank(), step_ + 1); }
 
   // What `rank` published in the last step. Valid until Advance is called again.
+  const Head& last_head(int rank) const { return rank == arena_.rank() ? head_ : last(rank).head; }
+  const std::byte* last_data(int rank) const { return DataOf(rank, step_); }
   const Slot& last(int rank) const { return SlotOf(rank, step_); }
 
   // Publishes next(), and returns when all ranks have. An error has failed the group.
@@ -35,6 +40,13 @@ class Lockstep {
  private:
   Slot& SlotOf(int rank, uint64_t step) const {
     return arena_.At<Slot>(arena_.layout().SlotAt(rank, step));
+  }
+
+  // Two ranks trade their slots' data areas every second step. Each then writes lines that it has
+  // just read and so has in its own cache, which spares a second transfer of every line.
+  std::byte* DataOf(int rank, uint64_t step) const {
+    const bool traded = arena_.size() == 2 && step % 4 >= 2;
+    return SlotOf(traded ? 1 - rank : rank, step).data.data();
   }
 
   // Acquire: pairs with the release that publishes a slot.
@@ -51,6 +63,7 @@ class Lockstep {
 
   Arena& arena_;
   uint64_t step_ = 0;
+  Head head_ = {};
   int last_watched_ = arena_.rank();
 };
 

@@ -29,6 +29,9 @@ inline void CopyInto(Bytes to, const std::byte* from) {
 }
 inline void CopyFrom(Bytes from, std::byte* to) { CopyInto({to, from.size()}, from.data()); }
 
+// CopyInto with stores that bypass the caches, which spares reading the lines first.
+void StreamInto(Bytes to, const std::byte* from);
+
 }  // namespace shoal::shm
 
 #endif  // SHOAL_COLLECTIVES_SHM_RANGES_H_

@@ -1,6 +1,7 @@
 #ifndef SHOAL_COLLECTIVES_SHM_REDUCER_H_
 #define SHOAL_COLLECTIVES_SHM_REDUCER_H_
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <vector>
@@ -14,7 +15,11 @@ namespace shoal::shm {
 // Reduces one range from each rank, in rank order, with scratch that is allocated once.
 class Reducer {
  public:
-  explicit Reducer(int ranks) : sources_(ranks), factors_(ranks) {}
+  Reducer(int ranks, size_t spare_bytes)
+      : sources_(ranks), factors_(ranks), spare_(spare_bytes / kCacheLine + 1) {}
+
+  // Room for a private copy of this rank's operand.
+  std::byte* spare() { return spare_.front().bytes.data(); }
 
   // Call after the first step of an agreed reduction, whose slots hold the ranks' factors.
   void Begin(const Call& call, const Lockstep& lockstep) {
@@ -42,10 +47,15 @@ class Reducer {
   }
 
  private:
+  struct alignas(kCacheLine) Line {
+    std::array<std::byte, kCacheLine> bytes;
+  };
+
   ReduceKernel kernel_ = nullptr;
   int element_shift_ = 0;
   std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
+  std::vector<Line> spare_;
 };
 
 }  // namespace shoal::shm

@@ -26,7 +26,7 @@ class ShmCommunicator final : public Communicator {
       : arena_(std::move(arena)),
         tuning_(tuning),
         lockstep_(*arena_),
-        reducer_(arena_->size()),
+        reducer_(arena_->size(), tuning_.slice_from_bytes),
         in_place_(*arena_, lockstep_, reducer_, tuning_),
         courier_(*arena_) {}
 
@@ -67,9 +67,8 @@ class ShmCommunicator final : public Communicator {
   template <typename Algorithm>
   absl::StatusOr<Route> RunWith(const Call& call) {
     Algorithm algorithm(call, lockstep_, reducer_, tuning_);
-    Signature signature = Signature::Of(call);
-    signature.flags |= in_place_.Announce(call);
-    lockstep_.next().signature = signature;
+    const Signature signature = Signature::Of(call, in_place_.Announce(call));
+    lockstep_.next_head().signature = signature;
     if (signature.op == ReduceOp::kPremulSum) {
       lockstep_.next().factor = call.collective().reduction.factor;
     }
@@ -77,7 +76,8 @@ class ShmCommunicator final : public Communicator {
     SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
 
     Agreement agreement(signature);
-    for (int rank = 0; rank < call.size(); ++rank) agreement.Add(lockstep_.last(rank).signature);
+    for (int rank = 0; rank < call.size(); ++rank)
+      agreement.Add(lockstep_.last_head(rank).signature);
     if (!agreement.reached()) [[unlikely]] {
       return agreement.refused_by_all() ? call.refusal() : ExplainDisagreement(call);
     }
@@ -87,7 +87,6 @@ class ShmCommunicator final : public Communicator {
     if (agreement.any(Signature::kWithheld)) {
       SHOAL_ASSIGN_OR_RETURN(const bool done, in_place_.TryRun(call));
       if (done) return Route::kInPlace;
-      lockstep_.next().signature = signature;
       algorithm.Begin();
       SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
     }
@@ -104,11 +103,11 @@ class ShmCommunicator final : public Communicator {
   absl::Status ExplainDisagreement(const Call& call) {
     constexpr size_t kLongestDescription = 1024;
     const std::string own = call.Describe().substr(0, kLongestDescription - 1);
-    std::memcpy(lockstep_.next().data.data(), own.c_str(), own.size() + 1);
+    std::memcpy(lockstep_.next_data(), own.c_str(), own.size() + 1);
     SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
     std::vector<std::string> descriptions;
     for (int rank = 0; rank < call.size(); ++rank) {
-      const auto* text = reinterpret_cast<const char*>(lockstep_.last(rank).data.data());
+      const auto* text = reinterpret_cast<const char*>(lockstep_.last_data(rank));
       descriptions.emplace_back(text, strnlen(text, kLongestDescription));
     }
     return arena_->Fail(DisagreementError(arena_->names(), descriptions));

@@ -1,7 +1,5 @@
 #include "collectives/shm/sliced_reduction.h"
 
-#include <algorithm>
-
 #include "collectives/shm/ranges.h"
 
 namespace shoal::shm {
@@ -23,7 +21,7 @@ Bytes SlicedReduction::SliceOf(Bytes buffer, size_t block, int rank) const {
 void SlicedReduction::Stage() {
   for (int peer = 0; peer < call_.size(); ++peer) {
     if (peer == call_.rank()) continue;
-    CopyFrom(SliceOf(input_, block_, peer), &lockstep_.next().data[peer * cell_bytes_]);
+    CopyFrom(SliceOf(input_, block_, peer), &lockstep_.next_data()[peer * cell_bytes_]);
   }
 }
 
@@ -33,7 +31,7 @@ bool SlicedReduction::Continue(size_t longest) {
   if (block_ > 0) {
     for (int turn = 1; turn < size; ++turn) {
       const int peer = (rank + turn) % size;
-      CopyInto(SliceOf(output_, block_ - 1, peer), &lockstep_.last(peer).data[peer * cell_bytes_]);
+      CopyInto(SliceOf(output_, block_ - 1, peer), &lockstep_.last_data(peer)[peer * cell_bytes_]);
     }
   }
   if (block_ * cell_bytes_ * size >= longest) return false;
@@ -42,8 +40,8 @@ bool SlicedReduction::Continue(size_t longest) {
   const size_t cell = rank * cell_bytes_;
   const Bytes own = SliceOf(input_, block_, rank);
   reducer_.Reduce(
-      [&](int giver) { return giver == rank ? own.data() : &lockstep_.last(giver).data[cell]; },
-      own.size(), &lockstep_.next().data[cell],
+      [&](int giver) { return giver == rank ? own.data() : &lockstep_.last_data(giver)[cell]; },
+      own.size(), &lockstep_.next_data()[cell],
       output_.empty() ? nullptr : SliceOf(output_, block_, rank).data());
   ++block_;
   Stage();

@@ -6,26 +6,33 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "collectives/call.h"
 #include "collectives/shm/layout.h"
 
 namespace shoal::shm {
 
 // Must be the same on all ranks.
 struct Tuning {
+  static constexpr size_t kKiB = 1024;
+
   static Tuning For(int ranks, bool crowded) {
-    Tuning tuning;
-    // With a core each, a step is cheap, and its data should stay in the cores' own caches. When
-    // ranks take turns on the cores, each step costs context switches, so there should be few.
-    tuning.step_bytes = crowded ? Slot::kDataBytes : size_t{256} << 10;
+    // A step's data should stay in the cores' own caches, and yet each rank's share of it should
+    // be large beside the cost of the step.
+    const size_t step = std::clamp<size_t>(ranks * 32 * kKiB, 256 * kKiB, Slot::kDataBytes);
     // Slicing takes a second step, to save each rank reading and reducing all the others' data.
-    tuning.slice_from_bytes = (crowded ? size_t{64} << 10 : size_t{16} << 10) / ranks;
-    if (ranks == 2) tuning.slice_from_bytes = size_t{128} << 10;
-    return tuning;
+    // When ranks take turns on the cores, that step costs context switches.
+    const size_t slice_from = std::max(64 * kKiB / ranks, crowded ? 8 * kKiB : kKiB);
+    return {.step_bytes = step, .slice_from_bytes = slice_from};
   }
 
   // What a rank stages in one step when it gives each of `parts` takers a part of their own.
   size_t PartBytes(int parts) const {
     return std::max(step_bytes / parts / kCacheLine * kCacheLine, kCacheLine);
+  }
+
+  // Whether a call's output is too large to stay in cache anyway. Ranks need not agree on it.
+  bool Streams(const Call& call) const {
+    return call.longest() * (call.traits().output_per_rank ? call.size() : 1) >= stream_from_bytes;
   }
 
   // The most that a rank stages in one step.
@@ -36,7 +43,10 @@ struct Tuning {
 
   // From this size on, shared buffers are read in place. Below it, the extra steps that keep them
   // safe from their owners cost more than staging does.
-  size_t in_place_from_bytes = size_t{32} << 10;
+  size_t in_place_from_bytes = 32 * kKiB;
+
+  // An output this large would not stay in a last-level cache, and is written around it.
+  size_t stream_from_bytes = 32 * kKiB * kKiB;
 };
 
 }  // namespace shoal::shm

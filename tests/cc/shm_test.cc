@@ -15,14 +15,15 @@ namespace {
 using ::testing::Each;
 
 Placing OneMachine(int size) {
-  return {
-      std::to_string(size) + "Ranks", size, [size](Store&, Rendezvous& rendezvous) {
-        std::vector<int> members(size);
-        std::iota(members.begin(), members.end(), 0);
-        return CreateShmCommunicator(
-            rendezvous, members,
-            shm::Tuning{.step_bytes = 1024, .slice_from_bytes = 256, .in_place_from_bytes = 64});
-      }};
+  return {std::to_string(size) + "Ranks", size, [size](Store&, Rendezvous& rendezvous) {
+            std::vector<int> members(size);
+            std::iota(members.begin(), members.end(), 0);
+            return CreateShmCommunicator(rendezvous, members,
+                                         shm::Tuning{.step_bytes = 1024,
+                                                     .slice_from_bytes = 256,
+                                                     .in_place_from_bytes = 64,
+                                                     .stream_from_bytes = 2048});
+          }};
 }
 
 INSTANTIATE_TEST_SUITE_P(SharedMemory, CommunicatorTest,
