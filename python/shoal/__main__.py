@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import shoal
-from shoal._cli import bench
+from shoal._cli import bench, doctor
 
 
 def main() -> int:
@@ -12,6 +12,7 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     bench.add_to(commands.add_parser("bench", help="time collectives on this machine"))
+    doctor.add_to(commands.add_parser("doctor", help="say which routes work on this machine"))
     options = parser.parse_args()
     try:
         status: int = options.run(options)

@@ -1,0 +1,48 @@
+"""python -m shoal"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from shoal._cli.bench import parse_size
+from shoal._cli.workloads import OPERATIONS
+
+
+def run_shoal(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, "-m", "shoal", *arguments],
+        capture_output=True,
+        text=True,
+        timeout=180,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | environment,
+    )
+
+
+def test_bench_checks_and_times_every_operation():
+    done = run_shoal("bench", "--ranks=3", "--sizes=1K", "--json", "--ops", *OPERATIONS)
+    assert done.returncode == 0, done.stderr
+    rows = {row["operation"]: row for row in json.loads(done.stdout)}
+    assert list(rows) == list(OPERATIONS)
+    assert (rows["all_reduce"]["size_bytes"], rows["all_gather"]["size_bytes"]) == (1024, 3072)
+    assert rows["all_reduce"]["busbw_GBps"] == pytest.approx(
+        1.024 / rows["all_reduce"]["time_us"] * 4 / 3
+    )
+
+
+def test_sizes_take_the_usual_spellings():
+    assert [parse_size(text) for text in ("8", "4K", "4 KiB", "1mb")] == [8, 4096, 4096, 1 << 20]
+    for text in ("0", "3", "-8", "4X", ""):
+        with pytest.raises(argparse.ArgumentTypeError):
+            parse_size(text)
+
+
+def test_doctor_says_which_route_fails_and_what_to_change():
+    done = run_shoal("doctor", GLOO_SOCKET_IFNAME="absent0")
+    assert done.returncode == 0, done.stderr
+    verdicts = [line.split()[0] for line in done.stdout.splitlines()[1:4]]
+    assert verdicts == ["works", "works", "FAILS"]
+    assert "absent0" in done.stdout and "Set GLOO_SOCKET_IFNAME" in done.stdout
