@@ -11,6 +11,7 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -41,9 +42,10 @@ def training_step(model):
 
 
 def ddp(group):
-    return training_step(
-        DistributedDataParallel(transformer(), process_group=group, init_sync=False)
-    )
+    model = DistributedDataParallel(transformer(), process_group=group, init_sync=False)
+    if dist.get_backend(group) == "fake":  # Its futures hold no tensors for DDP to use.
+        model.register_comm_hook(None, noop_hook)
+    return training_step(model)
 
 
 def fsdp2(group):
