@@ -36,14 +36,18 @@ absl::Status Courier::Start() {
 void Courier::Post(std::shared_ptr<Transfer> transfer) {
   const std::lock_guard lock(mutex_);
   Backoff::NoteCpu(arena_);
-  mailroom_.Post(std::move(transfer));
+  // A receive whose message fits the ring holds nobody up, and is usually waited for at once. Its
+  // message would then wake the thread for nothing, so that finds it at its next look instead.
+  const bool urgent = transfer->operation == Operation::kSend ||
+                      transfer->buffer.bytes() > arena_.layout().ring_bytes() / 2;
+  mailroom_.Post(transfer);
   mailroom_.Progress();
-  HandOver();
+  HandOver(urgent && !transfer->done());
 }
 
-void Courier::HandOver() {
+void Courier::HandOver(bool urgent) {
   if (!mailroom_.pending()) return;
-  if (drivers_ == 0) {
+  if (urgent && drivers_ == 0) {
     bell_.Arm();
     mailroom_.Progress();  // Whatever a peer does after this pass rings the bell.
     if (!mailroom_.pending()) return bell_.Disarm();
@@ -76,7 +80,7 @@ void Courier::Drive(const Transfer& transfer, Deadline deadline) {
   deadline = std::min(deadline, Deadline::After(10 * kWatchInterval));
   Poll(lock, transfer.peer, [&] { return transfer.done() || deadline.Expired(); });
   if (!transfer.done()) mailroom_.Unblock();
-  HandOver();
+  HandOver(/*urgent=*/true);
 }
 
 absl::Status Courier::FinishTransfers(Duration timeout, Deadline deadline) {

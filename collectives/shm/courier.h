@@ -38,8 +38,8 @@ class Courier {
   template <typename Finished>
   void Poll(std::unique_lock<std::mutex>& lock, int peer, Finished finished);
 
-  // Leaves what is pending to the thread.
-  void HandOver();
+  // Leaves what is pending to the thread: at a peer's next move if `urgent`, else at its next look.
+  void HandOver(bool urgent);
 
   Arena& arena_;
   Bell& bell_;
