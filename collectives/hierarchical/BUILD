@@ -33,10 +33,10 @@ shoal_library(
     srcs = ["hierarchical_communicator.cc"],
     hdrs = ["hierarchical_communicator.h"],
     deps = [
+        ":connect",
         ":copy_flows",
         ":links",
         ":pairwise_exchange",
-        ":parcel",
         ":pipeline",
         ":post_office",
         ":reduction_flow",
@@ -223,6 +223,20 @@ shoal_library(
         "//collectives:communicator",
         "//collectives/gloo:network",
         "//rendezvous:rank_names",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "connect",
+    srcs = ["connect.cc"],
+    hdrs = ["connect.h"],
+    deps = [
+        ":parcel",
+        "//base:deadline",
+        "//base:status",
+        "//collectives/gloo:address_book",
+        "//collectives/gloo:network",
         "@absl",
     ],
 )

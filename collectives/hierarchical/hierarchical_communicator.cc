@@ -8,13 +8,12 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "collectives/gloo/address_book.h"
+#include "collectives/hierarchical/connect.h"
 #include "collectives/hierarchical/copy_flows.h"
 #include "collectives/hierarchical/links.h"
 #include "collectives/hierarchical/pairwise_exchange.h"
-#include "collectives/hierarchical/parcel.h"
 #include "collectives/hierarchical/pipeline.h"
 #include "collectives/hierarchical/post_office.h"
 #include "collectives/hierarchical/reduction_flow.h"
@@ -149,26 +148,6 @@ class HierarchicalCommunicator final : public Communicator {
   Pipeline pipeline_;
   PairwiseExchange pairwise_;
 };
-
-// Null if this process would be alone in it.
-absl::StatusOr<std::unique_ptr<Network>> ConnectNetwork(
-    NetworkFactory connect, const std::shared_ptr<AddressBook>& addresses, int rank, int size,
-    const std::string& name, Duration timeout) {
-  if (size == 1) return nullptr;
-  const PipeSignalGuard guard;
-  absl::StatusOr<std::unique_ptr<Network>> network = connect(addresses, rank, size, timeout);
-  if (network.ok()) return network;
-  absl::Status status = addresses->failure();
-  if (absl::IsAborted(status)) return status;  // A peer's.
-  if (status.ok()) {
-    status = absl::UnavailableError(
-        absl::StrCat(network.status().message(),
-                     "\nSet GLOO_SOCKET_IFNAME to an interface that the other machines can reach"));
-  }
-  status = Annotate(name + " can't connect through Gloo", status);
-  addresses->GiveUp(status);
-  return status;
-}
 
 }  // namespace
 }  // namespace hierarchical

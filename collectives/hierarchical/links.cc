@@ -32,7 +32,7 @@ absl::Status Links::Locally(const Collective& collective, bool awaited) {
 }
 
 absl::Status Links::Await(std::vector<Parcel>& parcels, bool machines) {
-  const Deadline deadline = Deadline::After(Plus(std::max(timeout_, Duration()), kMargin));
+  const Deadline deadline = Deadline::After(Plus(timeout_, kMargin));
   for (Parcel& parcel : parcels) {
     const int peer = parcel.peer();
     const absl::Span<const int> late =

@@ -1,7 +1,9 @@
 #ifndef SHOAL_COLLECTIVES_HIERARCHICAL_LINKS_H_
 #define SHOAL_COLLECTIVES_HIERARCHICAL_LINKS_H_
 
+#include <algorithm>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -33,7 +35,7 @@ class Links {
   void Connect(std::unique_ptr<Network> leaders) { leaders_ = std::move(leaders); }
   void Disconnect() { watch_.Retire(std::move(leaders_)); }
 
-  void set_timeout(Duration timeout) { timeout_ = timeout; }
+  void set_timeout(Duration timeout) { timeout_ = std::max(timeout, Duration::zero()); }
 
   // Runs `collective` among this machine's ranks, numbered from the leader's 0. `awaited` says
   // whether this rank may be waiting for one that waits on the network.

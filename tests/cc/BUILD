@@ -225,9 +225,14 @@ shoal_test(
 shoal_test(
     name = "hierarchical_test",
     deps = [
+        ":cases",
         ":conformance",
+        ":groups",
+        "//base:settings",
         "//collectives/gloo:gloo_network",
         "//collectives/hierarchical:hierarchical_communicator",
+        "//collectives/reduce",
+        "//rendezvous:file_store",
     ],
 )
 

@@ -244,6 +244,25 @@ def test_a_death_is_named_on_every_host(victim, doing, tmp_path):
     run_across(ONE_ALONE, body, killed={victim})
 
 
+def test_a_forked_worker_does_not_hide_a_death(tmp_path):
+    def body(rank, _hosts):
+        dist.barrier()
+        if rank == 1:
+            if os.fork() != 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            give_up = time.monotonic() + 20
+            while not (tmp_path / "heard").exists() and time.monotonic() < give_up:
+                time.sleep(0.01)
+            os._exit(0)
+        start = time.monotonic()
+        with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+            dist.barrier()
+        (tmp_path / "heard").touch()
+        assert time.monotonic() - start < 10
+
+    run_across((0, 1), body, killed={1})
+
+
 def test_a_death_is_heard_while_a_neighbour_is_still_busy(tmp_path):
     def body(rank, _hosts):
         dist.barrier()
