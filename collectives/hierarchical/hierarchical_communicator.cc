@@ -103,7 +103,8 @@ class HierarchicalCommunicator final : public Communicator {
   }
 
   absl::Status MoveData(const Call& call, size_t longest) {
-    const size_t block_bytes = tuning_.block_bytes;
+    const size_t block_bytes =
+        tuning_.BlockFor(longest * (call.traits().uniform() ? 1 : call.size()));
     const Operation operation = call.collective().operation;
     if (call.traits().reduces) {
       return pipeline_.Run(ReductionFlow(call, longest, block_bytes, links_, reducer_));

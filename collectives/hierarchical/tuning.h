@@ -12,13 +12,18 @@ namespace shoal::hierarchical {
 struct Tuning {
   static Tuning For(size_t machines) {
     // A block is cut into a message for each machine, and a message of under 64 KiB costs more in
-    // system calls and wake-ups than in bytes. A larger block than that needs would only leave
-    // the cache, and overlap less.
-    return {.block_bytes = std::clamp(machines * (64 << 10), size_t{1} << 20, size_t{8} << 20),
+    // system calls and wake-ups than in bytes.
+    return {.block_bytes = std::clamp(machines * (64 << 10), size_t{1} << 20, size_t{4} << 20),
             .eager_bytes = (size_t{128} << 10) / std::max<size_t>(machines - 1, 1)};
   }
 
-  // How much of a call goes through one stage of the pipeline at a time.
+  // How much of a call of `bytes` goes through one step of the pipeline at a time. Four blocks are
+  // enough to overlap the steps, and each more makes the leaders wait for each other once more.
+  size_t BlockFor(size_t bytes) const {
+    return std::clamp(bytes / 4 + 64, block_bytes, 4 * block_bytes) / 64 * 64;
+  }
+
+  // The smallest block.
   size_t block_bytes;
 
   // Up to this size, a leader sends an all_reduce's data whole to every other, with the
