@@ -310,6 +310,8 @@ void BindStreams(py::module_& module) {
     QueuedCopies::Get().Enqueue(destination, source);
   });
   module.def("finish_copies", [] { QueuedCopies::Get().Finish({}); });
+  module.def("finish_copies_of",
+             [](py::handle storage) { QueuedCopies::Get().Finish(Unpack(storage)); });
 }
 
 }  // namespace

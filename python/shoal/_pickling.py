@@ -29,15 +29,40 @@ _torch_share_memory: Callable[..., Any] = torch.UntypedStorage.share_memory_
 _torch_is_shared: Callable[..., bool] = torch.UntypedStorage.is_shared
 
 
+class _Message(threading.local):
+    """The tickets in what this thread is sending under `moves`."""
+
+    tickets: list[Any] | None = None
+
+    def note(self, sent: object) -> None:
+        if self.tickets is not None:
+            self.tickets.append(sent)
+
+
+_message = _Message()
+
+
 @contextlib.contextmanager
 def moves() -> Iterator[None]:
-    """Makes this thread one of the `moving_threads` for a while."""
+    """Makes this thread one of the `moving_threads` while it sends one message.
+
+    If that fails, the message's tickets are cancelled: they would pin their memory for good, and
+    this process would wait at its end for a receiver that never comes.
+    """
     thread = threading.current_thread()
     nested = thread in moving_threads
     moving_threads.add(thread)
+    tickets: list[Any] = []
+    outer, _message.tickets = _message.tickets, tickets
     try:
         yield
+    except Exception:
+        for sent in tickets:
+            with contextlib.suppress(RuntimeError):  # It got through after all.
+                _C.receive_storage(sent)
+        raise
     finally:
+        _message.tickets = outer
         if not nested:
             moving_threads.discard(thread)
 
@@ -59,6 +84,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Reduction:
     sent = None if tensor._backward_hooks else _C.send_tensor(tensor)
     if sent is None:
         return _torch_reduce_tensor(tensor)
+    _message.note(sent[0])
     return (_tensor if type(tensor) is torch.Tensor else _parameter), sent
 
 
@@ -66,8 +92,11 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Reduction:
     if threading.current_thread() in moving_threads:
         move_if_private(storage)
     if not _C.is_shared_storage(storage):
+        _C.finish_copies_of(storage)  # Torch's move frees the memory that they use.
         return _torch_reduce_storage(storage)
-    return _storage, (_C.send_storage(storage),)
+    sent = _C.send_storage(storage)
+    _message.note(sent)
+    return _storage, (sent,)
 
 
 def _tensor(*sent: Any) -> torch.Tensor:
@@ -85,7 +114,10 @@ def _storage(sent: tuple[bytes, int, int]) -> torch.UntypedStorage:
 
 @functools.wraps(_torch_share_memory)
 def _share_memory(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-    return self if _C.is_shared_storage(self) else _torch_share_memory(self, *args, **kwargs)
+    if _C.is_shared_storage(self):
+        return self
+    _C.finish_copies_of(self)
+    return _torch_share_memory(self, *args, **kwargs)
 
 
 @functools.wraps(_torch_is_shared)

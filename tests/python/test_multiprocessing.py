@@ -1,11 +1,13 @@
 """Tensors that travel through shoal.multiprocessing, and how long they live."""
 
 import dataclasses
+import gc
 import multiprocessing
 import os
 import pickle
 import resource
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -132,6 +134,47 @@ def test_pool_shares_both_ways(context):
     assert [tensor[2].item() for tensor in tensors] == [0, 2, 4]
     assert [result[2].item() for result in results] == [1, 3, 5]
     assert all(map(shoal.is_shared, tensors + results))
+
+
+def join_soon(pool):
+    pool.close()
+    joiner = threading.Thread(target=pool.join, daemon=True)
+    joiner.start()
+    joiner.join(PATIENCE)
+    assert not joiner.is_alive()
+
+
+def unpicklable_result():
+    return torch.ones(3), torch.ones(3).untyped_storage(), lambda: None
+
+
+@pytest.mark.parametrize("tasks", [None, 1])
+def test_pool_goes_on_after_a_result_that_cannot_be_pickled(tasks):
+    with fork.Pool(1, maxtasksperchild=tasks) as pool:
+        with pytest.raises(mp.pool.MaybeEncodingError):
+            pool.apply_async(unpicklable_result).get(PATIENCE)
+        assert pool.apply_async(abs, (-1,)).get(PATIENCE) == 1
+        join_soon(pool)
+
+
+def test_pool_closes_though_a_worker_sent_a_tensor_that_nobody_reads():
+    queue = fork.SimpleQueue()
+    with fork.Pool(1, lambda: queue.put(torch.ones(3))) as pool:
+        assert pool.apply_async(abs, (-1,)).get(PATIENCE) == 1
+        join_soon(pool)
+
+
+def test_failed_send_pins_nothing():
+    sender, receiver = fork.Pipe()
+    gc.collect()
+    before = lent_bytes()
+    with pytest.raises((AttributeError, pickle.PicklingError)):
+        sender.send(unpicklable_result())
+    receiver.close()
+    with pytest.raises(BrokenPipeError):
+        sender.send(torch.ones(3))
+    gc.collect()
+    assert lent_bytes() <= before
 
 
 def compute_in_parallel():

@@ -1,7 +1,9 @@
 """Streams, events, and the copy that runs on them."""
 
 import gc
+import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -100,6 +102,19 @@ def test_source_may_be_dropped_or_moved_while_its_copy_is_queued(empty):
     shoal.share_(results)
     stream.synchronize()
     assert torch.equal(results, torch.arange(8.0)[:, None].expand(8, 1000))
+
+
+@pytest.mark.parametrize(
+    "move", [torch.Tensor.share_memory_, lambda tensor: pickle.loads(ForkingPickler.dumps(tensor))]
+)
+def test_torch_moves_a_tensor_only_after_its_queued_copy(move):
+    stream, destination = shoal.Stream(), torch.zeros(1000)
+    keep_busy(stream)
+    with shoal.stream_guard(stream):
+        shoal.copy_(destination, torch.ones(()))
+    move(destination)
+    stream.synchronize()
+    assert destination.is_shared() and destination.eq(1).all()
 
 
 def test_recorded_memory_is_reused_only_after_the_stream():

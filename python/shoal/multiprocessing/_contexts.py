@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 from shoal.multiprocessing import _channels, _processes
 
 
-class _Pool(multiprocessing.pool.Pool):
+class _RetiringPool(multiprocessing.pool.Pool):
+    """A pool whose workers may end with results unread. Others' end only when all are read."""
+
     @staticmethod
     def Process(ctx: Any, *args: Any, **kwds: Any) -> Any:
         worker = ctx.Process(*args, **kwds)
@@ -54,7 +56,8 @@ class Context(multiprocessing.context.BaseContext):
         maxtasksperchild: int | None = None,
     ) -> multiprocessing.pool.Pool:
         """Returns a pool of worker processes."""
-        return _Pool(processes, initializer, initargs, maxtasksperchild, self.get_context())
+        kind = multiprocessing.pool.Pool if maxtasksperchild is None else _RetiringPool
+        return kind(processes, initializer, initargs, maxtasksperchild, self.get_context())
 
     def set_forkserver_preload(self, module_names: list[str]) -> None:
         """Sets the modules that the fork server imports."""
