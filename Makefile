@@ -11,7 +11,8 @@ unexport PYTHONPATH SHOAL_PYTHON
 
 .NOTPARALLEL:
 .PHONY: demo test test-cc test-python bench conformance lint format extension
-.PHONY: build-tools test-tools lint-tools package
+.PHONY: sanitize fuzz model soak
+.PHONY: build-tools test-tools lint-tools sanitizer-tools package
 
 demo: package
 	$(RUN) examples/train_ddp.py $(ARGS)
@@ -24,6 +25,20 @@ test-cc: test-tools
 test-python: test-tools package
 	tools/setup.sh python "$(ENV)" pytest expecttest
 	$(RUN) -m pytest $(ARGS)
+
+sanitize: sanitizer-tools
+	tools/sanitize.sh thread
+	tools/sanitize.sh address
+
+fuzz: sanitizer-tools
+	tools/sanitize.sh fuzz $(ARGS)
+
+model:
+	@tools/setup.sh apt gcc libc6-dev spin
+	tests/model/check.sh
+
+soak: test-tools
+	SOAK_SEED=$(or $(SEED),1) SOAK_ROUNDS=$(or $(ROUNDS),600) tools/bazel.sh run //tests/cc:soak_test
 
 bench: test-tools package
 	tools/bazel.sh build //benchmarks:all
@@ -59,6 +74,9 @@ build-tools:
 
 test-tools: build-tools
 	@tools/setup.sh apt $(TEST_PACKAGES)
+
+sanitizer-tools: test-tools
+	@tools/setup.sh apt clang-19 libclang-rt-19-dev llvm-19
 
 # The linters' versions are fixed, because each release finds or formats something new.
 lint-tools:

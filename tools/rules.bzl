@@ -27,6 +27,17 @@ def shoal_test(name, deps = [], copts = [], **kwargs):
         **kwargs
     )
 
+def shoal_fuzzer(name, **kwargs):
+    """A libFuzzer program, built from `name`.cc. It needs Clang, so `//...` leaves it out."""
+    shoal_binary(
+        name = name,
+        testonly = True,
+        srcs = [name + ".cc"],
+        linkopts = ["-fsanitize=fuzzer"],
+        tags = ["manual"],
+        **kwargs
+    )
+
 def shoal_torch_library(name, deps = [], **kwargs):
     """A library that includes torch. `//...` leaves it out, so that it builds with no torch."""
     shoal_library(

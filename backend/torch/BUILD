@@ -94,6 +94,7 @@ shoal_torch_library(
     srcs = ["torch_work.cc"],
     hdrs = ["torch_work.h"],
     deps = [
+        ":backward_pass",
         ":errors",
         ":operands",
         ":python_hooks",
@@ -151,5 +152,15 @@ shoal_torch_library(
         "//collectives/gloo:network",
         "@absl",
         "@torch//:python",
+    ],
+)
+
+shoal_torch_library(
+    name = "backward_pass",
+    srcs = ["backward_pass.cc"],
+    hdrs = ["backward_pass.h"],
+    deps = [
+        ":errors",
+        "//backend:engine",
     ],
 )

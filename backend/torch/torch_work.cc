@@ -6,6 +6,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backend/torch/backward_pass.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/python_hooks.h"
 
@@ -75,7 +76,10 @@ class TorchWork final : public c10d::Work {
   }
 
   FuturePtr getFuture() override {
-    if (!tensors_->message) WaitIfInPythonHook(work_);
+    if (!tensors_->message) {
+      WaitIfInPythonHook(work_);
+      WaitAtEndOfBackwardPass(work_);
+    }
     {
       const std::lock_guard lock(mutex_);
       if (future_) return future_;

@@ -217,6 +217,7 @@ shoal_test(
     name = "rendezvous_test",
     deps = [
         ":groups",
+        "//base:settings",
         "//rendezvous",
         "//rendezvous:file_store",
     ],
@@ -243,5 +244,15 @@ shoal_test(
         ":groups",
         "//collectives:signature",
         "@absl",
+    ],
+)
+
+# For ThreadSanitizer, under which their ranks are threads.
+test_suite(
+    name = "protocol_tests",
+    tests = [
+        ":process_group_test",
+        ":shm_test",
+        ":soak_test",
     ],
 )

@@ -62,7 +62,7 @@ TEST(HotPath, BlockingCallMakesNoSystemCall) {
     ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
     bool ok = true;
     for (int i = 0; i < 100; ++i) ok &= group->Run(c.collective()).ok();
-    _exit(ok ? 0 : 1);
+    syscall(SYS_exit_group, ok ? 0 : 1);  // AddressSanitizer adds a system call to _exit.
   });
 }
 

@@ -11,6 +11,12 @@
 
 #include "base/token.h"
 
+// A forked child abandons its parent's objects on purpose: see base/fork.h.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:shoal::PerProcess\n";
+}
+
 namespace shoal::testing {
 namespace {
 

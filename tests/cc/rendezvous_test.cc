@@ -3,6 +3,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/settings.h"
 #include "rendezvous/file_store.h"
 #include "tests/cc/groups.h"
 
@@ -90,18 +91,19 @@ TEST_F(RendezvousTest, TwoClaimsToOneRankFailEveryProcess) {
 
 TEST_F(RendezvousTest, DeathAfterMeetingIsNamed) {
   for (const int victim : {0, 2}) {
-    RunProcesses(3,
-                 [&](int rank) {
-                   if (rank != victim) {
-                     EXPECT_THAT(Join(rank, 3),
-                                 FailsWith("rank " + std::to_string(victim) + " died"));
-                     return;
-                   }
-                   const auto store = FileStore::Open(path_, 0);
-                   ASSERT_OK(Rendezvous::Join(**store, rank, RankNames(3), "", kTestTimeout));
-                   raise(SIGKILL);
-                 },
-                 {victim});
+    RunProcesses(
+        3,
+        [&](int rank) {
+          if (rank != victim) {
+            EXPECT_THAT(Join(rank, 3), FailsWith("rank " + std::to_string(victim) + " died"));
+            return;
+          }
+          const auto store = FileStore::Open(path_, 0);
+          ASSERT_OK(
+              Rendezvous::Join(**store, rank, RankNames(3), Settings().Terms(), kTestTimeout));
+          raise(SIGKILL);
+        },
+        {victim});
   }
 }
 

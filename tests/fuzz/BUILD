@@ -1,24 +1,30 @@
-load("//tools:rules.bzl", "shoal_library")
+load("//tools:rules.bzl", "shoal_fuzzer")
 
-shoal_library(
+shoal_fuzzer(
     name = "ticket_fuzzer",
-    testonly = True,
-    srcs = ["ticket_fuzzer.cc"],
     deps = [
         "//allocator:ticket",
         "//base:wire",
     ],
-    alwayslink = True,
 )
 
-shoal_library(
+shoal_fuzzer(
     name = "store_file_fuzzer",
-    testonly = True,
-    srcs = ["store_file_fuzzer.cc"],
     deps = [
         "//base:unique_fd",
         "//rendezvous:file_store",
         "//rendezvous:store_format",
     ],
-    alwayslink = True,
+)
+
+shoal_fuzzer(
+    name = "messages_fuzzer",
+    deps = [
+        "//collectives/shm:arena",
+        "//rendezvous",
+        "//rendezvous:machines",
+        "//rendezvous:messages",
+        "//rendezvous:store",
+        "@absl",
+    ],
 )

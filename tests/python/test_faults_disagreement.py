@@ -1,6 +1,7 @@
 """Ranks disagree: all raise, with what each passed, and no tensor changes."""
 
 import itertools
+import os
 import warnings
 
 import pytest
@@ -131,6 +132,16 @@ def test_receive_does_not_match_its_send(buffer, source):
 def test_world_size(tmp_path, sizes):
     for error in run_processes(2, lambda r: error_of(join, tmp_path / "store", r, sizes[r])):
         assert "world size 2" in error and "world size 3" in error
+
+
+def test_settings(tmp_path):
+    def body(rank):
+        if rank == 1:
+            os.environ["SHOAL_ROUTE"] = "gloo"
+        return error_of(join, tmp_path / "store", rank, 2)
+
+    for error in run_processes(2, body):
+        assert "the ranks disagree" in error and "SHOAL_ROUTE=gloo" in error
 
 
 def test_two_processes_claim_one_rank(tmp_path):

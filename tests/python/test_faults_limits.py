@@ -9,6 +9,8 @@ import resource
 import socket
 import struct
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -142,12 +144,17 @@ def test_system_calls_that_sandboxes_refuse_are_not_needed(error):
     run_processes(1, job)
 
 
-def test_refused_memfd_is_named_on_every_rank(tmp_path):
+def test_refused_memfd_falls_back_to_gloo_and_says_so(tmp_path, capfd):
     def body(rank):
-        refuse(errno.EPERM, "memfd_create")
-        assert "memfd_create" in error_of(join, tmp_path / "store", rank, 2)
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        if rank == 1:
+            refuse(errno.EPERM, "memfd_create")
+        join(tmp_path / "store", rank, 2)
+        Call("all_reduce").check()
+        dist.destroy_process_group()
 
     run_processes(2, body)
+    assert "rank 1 can't make shared memory" in capfd.readouterr().err
 
 
 def descriptors():
@@ -283,6 +290,27 @@ def test_64_ranks_on_two_cores_take_4_mib_each():
         run_ranks(64, body, killed={37})
 
     run_processes(1, job)
+
+
+def test_257_ranks_on_one_machine_are_refused():
+    def body(_):
+        store, hour = dist.HashStore(), timedelta(hours=1)
+        create = shoal._C.Backend.create  # As threads, which start much sooner than processes.
+        with ThreadPoolExecutor(257) as pool:
+            return list(pool.map(lambda r: error_of(create, store, r, 257, hour, []), range(257)))
+
+    for error in run_processes(1, body)[0]:
+        assert "at most 256 ranks on one machine" in error
+
+
+def test_a_group_takes_one_descriptor_and_two_threads():
+    def body(_):
+        files, threads = len(descriptors()), status_number("Threads")
+        for _ in range(10):
+            dist.barrier(dist.new_group(), async_op=True).wait()
+        assert (len(descriptors()) - files, status_number("Threads") - threads) == (10, 20)
+
+    run_ranks(1, body)
 
 
 def test_store_refuses_what_is_past_its_limits(tmp_path):

@@ -24,6 +24,8 @@ from faults import (
     when_blocked,
 )
 from ranks import join, run_processes, run_ranks
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
 
 SHORT = timedelta(milliseconds=30)
 
@@ -201,6 +203,24 @@ def test_ctrl_c_ends_a_call_that_is_queued_a_timed_wait_and_a_destroy():
     ]
     for error in rank_0_gives_up([behind_another(wait) for wait in waits], give_up):
         assert "rank 0" in error
+
+
+@pytest.mark.parametrize("hook", [None, allreduce_hook], ids=["built_in", "python_hook"])
+def test_ctrl_c_ends_the_backward_pass_of_ddp(hook):
+    def body(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        model = DistributedDataParallel(torch.nn.Linear(4, 4))
+        if hook:
+            model.register_comm_hook(None, hook)
+        loss = model(torch.ones(4)).sum()
+        if rank == 1:
+            assert "rank 0: interrupted" in error_of(dist.recv, torch.zeros(1), 0)
+            return
+        with pytest.raises(KeyboardInterrupt):
+            when_blocked(press_ctrl_c)
+            loss.backward()
+
+    run_ranks(2, body)
 
 
 @pytest.mark.parametrize("rank", [0, 1])
