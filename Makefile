@@ -11,7 +11,7 @@ unexport PYTHONPATH SHOAL_PYTHON
 
 .NOTPARALLEL:
 .PHONY: demo test test-cc test-python bench conformance lint format extension
-.PHONY: sanitize fuzz model soak
+.PHONY: sanitize fuzz model soak gpu-bundle
 .PHONY: build-tools test-tools lint-tools sanitizer-tools package
 
 demo: package
@@ -24,6 +24,7 @@ test-cc: test-tools
 
 test-python: test-tools package
 	tools/setup.sh python "$(ENV)" pytest expecttest
+	SHOAL_PYTHON=$(RUN) tools/bazel.sh build //tests/cuda:libcuda.so.1 //tests/cuda:torch_double.so
 	$(RUN) -m pytest $(ARGS)
 
 sanitize: sanitizer-tools
@@ -43,6 +44,9 @@ soak: test-tools
 bench: test-tools package
 	tools/bazel.sh build //benchmarks:all
 	$(RUN) benchmarks/compare.py $(ARGS)
+
+gpu-bundle: test-tools
+	tools/gpu_bundle.sh
 
 conformance: package
 	tools/setup.sh python "$(ENV)" pytest expecttest

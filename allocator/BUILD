@@ -1,6 +1,9 @@
 load("//tools:rules.bzl", "shoal_library")
 
-package(default_visibility = ["//tests:__subpackages__"])
+package(default_visibility = [
+    "//collectives/cuda_ipc:__pkg__",
+    "//tests:__subpackages__",
+])
 
 shoal_library(
     name = "allocator",
@@ -11,11 +14,14 @@ shoal_library(
         ":block",
         ":block_table",
         ":ledger",
+        ":memory",
+        ":segment",
         ":stats",
         ":ticket",
         "//base:deadline",
         "//base:interrupt",
         "//base:status",
+        "//cuda:gpu",
         "//ipc:endpoint",
         "//stream",
         "@absl",
@@ -46,6 +52,7 @@ shoal_library(
     name = "block",
     hdrs = ["block.h"],
     visibility = ["//visibility:public"],
+    deps = ["//base:gpu_index"],
 )
 
 shoal_library(
@@ -58,7 +65,9 @@ shoal_library(
     deps = [
         ":attachments",
         ":block",
+        ":handoffs",
         ":heap",
+        ":memory",
         ":segment",
         ":stats",
         ":ticket",
@@ -85,6 +94,7 @@ shoal_library(
     hdrs = ["heap.h"],
     deps = [
         ":available_memory",
+        ":memory",
         ":pool",
         ":segment",
         ":stats",
@@ -130,6 +140,7 @@ shoal_library(
     hdrs = ["pool.h"],
     deps = [
         ":free_ranges",
+        ":memory",
         ":segment",
         "//base:status",
         "@absl",
@@ -141,7 +152,10 @@ shoal_library(
     srcs = ["segment.cc"],
     hdrs = ["segment.h"],
     deps = [
+        ":cuda_memory",
         ":ledger",
+        ":memory",
+        "//base:fork",
         "//base:status",
         "//base:token",
         "//ipc:endpoint",
@@ -164,7 +178,40 @@ shoal_library(
         ":ledger",
         "//base:token",
         "//base:wire",
+        "//cuda:driver",
         "//ipc:endpoint",
         "@absl",
     ],
+)
+
+shoal_library(
+    name = "cuda_memory",
+    srcs = ["cuda_memory.cc"],
+    hdrs = ["cuda_memory.h"],
+    deps = [
+        "//base:status",
+        "//cuda:gpu",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "handoffs",
+    srcs = ["handoffs.cc"],
+    hdrs = ["handoffs.h"],
+    deps = [
+        ":ledger",
+        ":segment",
+        "//base:status",
+        "//cuda:gpu",
+        "//stream",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "memory",
+    hdrs = ["memory.h"],
+    visibility = ["//visibility:public"],
+    deps = ["//base:gpu_index"],
 )

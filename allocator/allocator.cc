@@ -5,9 +5,11 @@
 #include "absl/strings/str_cat.h"
 #include "allocator/block_table.h"
 #include "allocator/ledger.h"
+#include "allocator/segment.h"
 #include "allocator/ticket.h"
 #include "base/interrupt.h"
 #include "base/status.h"
+#include "cuda/gpu.h"
 #include "ipc/endpoint.h"
 
 namespace shoal {
@@ -32,10 +34,21 @@ absl::Status Explain(const absl::Status& failure, const Ticket& ticket, Deadline
 
 }  // namespace
 
-absl::StatusOr<BlockRef> Allocate(size_t bytes) {
-  absl::StatusOr<BlockRef> block = BlockTable::Get().Allocate(bytes);
+absl::StatusOr<BlockRef> Allocate(size_t bytes, const Memory& memory) {
+  absl::StatusOr<BlockRef> block = BlockTable::Get().Allocate(bytes, memory);
+  if (absl::IsResourceExhausted(block.status()) && memory.kind == Memory::Kind::kGpu) {
+    // Dropped blocks come back only as their streams catch up.
+    if (const auto gpu = cuda::Gpu::Get(memory.gpu); gpu.ok()) {
+      SHOAL_CUDA(**gpu, cuCtxSynchronize).IgnoreError();
+    }
+    EmptyCache();
+    block = BlockTable::Get().Allocate(bytes, memory);
+  }
   if (block.ok()) return block;
-  return Annotate(absl::StrCat("allocating ", bytes, " bytes of shared memory"), block.status());
+  const std::string where =
+      memory.kind == Memory::Kind::kGpu ? absl::StrCat(" on GPU ", memory.gpu) : "";
+  return Annotate(absl::StrCat("allocating ", bytes, " bytes of shared memory", where),
+                  block.status());
 }
 
 BlockRef FindBlock(const void* pointer) {
@@ -46,13 +59,23 @@ BlockRef FindBlock(const void* pointer) {
 absl::StatusOr<std::string> Export(const void* pointer) {
   const absl::StatusOr<Ticket> ticket = BlockTable::Get().Export(pointer);
   if (!ticket.ok()) return Annotate("sending shared memory", ticket.status());
-  return allocator::EncodeTicket(*ticket);
+  std::string encoded = allocator::EncodeTicket(*ticket);
+  const BlockRef block = ticket->written == cuda::IpcHandle() ? FindBlock(pointer) : nullptr;
+  if (block != nullptr && block->gpu != kNoGpu) {  // No event was to be had.
+    const absl::Status written = CurrentStream(block->gpu).Record().Synchronize(Deadline::Never());
+    if (!written.ok()) {
+      Import(encoded, Deadline::Never()).IgnoreError();
+      return Annotate("sending shared memory", written);
+    }
+  }
+  return encoded;
 }
 
 absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline) {
   const absl::StatusOr<Ticket> decoded = allocator::DecodeTicket(ticket);
   if (!decoded.ok()) return Annotate("receiving shared memory", decoded.status());
   absl::StatusOr<BlockRef> block = BlockTable::Get().Import(*decoded, deadline);
+  if (block.ok() && (*block)->gpu != kNoGpu) allocator::Segment::ReleaseRetired();
   if (block.ok()) return block;
   return Annotate("receiving shared memory", Explain(block.status(), *decoded, deadline));
 }
@@ -74,6 +97,7 @@ void RecordStream(const void* pointer, const Stream& stream) {
 
 void EmptyCache() {
   if (BlockTable* table = BlockTable::IfUsed()) table->EmptyCache();
+  allocator::Segment::ReleaseRetired();
 }
 
 AllocatorStats GetAllocatorStats() {

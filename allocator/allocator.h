@@ -3,6 +3,10 @@
 // A block is reused only when this process has dropped it, the streams that recorded it have
 // caught up, its tickets are used, and every process that imported it has dropped it or died. A
 // forked child holds the blocks that it inherits as if it had imported them.
+//
+// A block on a GPU is ordered with the calling thread's current stream there: Allocate, Export and
+// Import record that stream, and the importer's waits for what the exporter's had queued. It is
+// valid only while the process that allocated it lives.
 
 #ifndef SHOAL_ALLOCATOR_ALLOCATOR_H_
 #define SHOAL_ALLOCATOR_ALLOCATOR_H_
@@ -14,14 +18,15 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "allocator/block.h"
+#include "allocator/memory.h"
 #include "allocator/stats.h"
 #include "base/deadline.h"
 #include "stream/stream.h"
 
 namespace shoal {
 
-// A block whose pages are reserved. ResourceExhausted if the machine or the cgroup lacks them.
-absl::StatusOr<BlockRef> Allocate(size_t bytes);
+// A block whose pages are reserved. ResourceExhausted if the machine, cgroup or GPU lacks them.
+absl::StatusOr<BlockRef> Allocate(size_t bytes, const Memory& memory = {});
 
 // The owned or imported block that `pointer` lies in, or null. One atomic load in a process that
 // has never used the allocator.
@@ -48,7 +53,8 @@ absl::Status AwaitImports(Deadline deadline);
 // Does nothing for null, or for memory that is not Shoal's.
 void RecordStream(const void* pointer, const Stream& stream);
 
-// Returns cached pages to the system, and unmaps the segments that nothing here uses.
+// Returns cached pages to the system, and unmaps the segments that nothing here uses. Where
+// that includes memory of CUDA's, it may wait for the GPU.
 void EmptyCache();
 
 // Takes back what streams and other processes have let go of, and returns the figures.

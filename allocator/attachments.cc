@@ -35,7 +35,7 @@ void Attachments::Prune(bool spare_recent) {
   std::erase_if(entries_, [&](const auto& item) {
     const auto& [id, entry] = item;
     if (entry.found > recent || !entry.Idle()) return false;
-    if (!entry.segment->ledger().OwnerPresent()) return true;
+    if (entry.segment->Abandoned()) return true;
     kept.emplace_back(entry.found, id);
     return false;
   });

@@ -43,11 +43,12 @@ BlockTable& BlockTable::Get() {
   return *IfUsed();
 }
 
-absl::StatusOr<BlockRef> BlockTable::Allocate(size_t bytes) {
+absl::StatusOr<BlockRef> BlockTable::Allocate(size_t bytes, const Memory& memory) {
   auto entry = std::make_unique<Entry>();
   std::unique_lock lock(mutex_);
   ReleaseDrained();
-  SHOAL_ASSIGN_OR_RETURN(Heap::Piece piece, heap_.Allocate(bytes, lock));
+  entry->heap = &heaps_.try_emplace(memory, memory).first->second;
+  SHOAL_ASSIGN_OR_RETURN(Heap::Piece piece, entry->heap->Allocate(bytes, lock));
   entry->data = piece.start;
   entry->size = bytes;
   entry->segment = std::move(piece.segment);
@@ -55,6 +56,8 @@ absl::StatusOr<BlockRef> BlockTable::Allocate(size_t bytes) {
 }
 
 BlockRef BlockTable::Publish(std::unique_ptr<Entry> entry) {
+  entry->gpu = entry->segment->gpu();
+  if (entry->gpu != kNoGpu) entry->Record(CurrentStream(entry->gpu));
   // This may displace an entry whose last holder is on its way into Drop.
   held_[entry->data] = entry.get();
   std::shared_ptr<Entry> block(entry.release(),
@@ -95,7 +98,7 @@ void BlockTable::Release(std::unique_ptr<Entry> entry) {
     imported_bytes_ -= entry->size;
     if (entry->record) entry->segment->ledger().Release(*entry->record, entry->passed_on);
   } else {
-    heap_.Free({std::move(entry->segment), entry->data}, entry->size, entry->passed_on);
+    entry->heap->Free({std::move(entry->segment), entry->data}, entry->size, entry->passed_on);
   }
 }
 
@@ -108,10 +111,7 @@ void BlockTable::ReleaseDrained() {
 
 void BlockTable::RecordStream(const void* pointer, const Stream& stream) {
   const std::lock_guard lock(mutex_);
-  Entry* entry = Lookup(pointer);
-  if (entry != nullptr && std::ranges::count(entry->streams, stream) == 0) {
-    entry->streams.push_back(stream);
-  }
+  if (Entry* entry = Lookup(pointer)) entry->Record(stream);
 }
 
 absl::StatusOr<Ticket> BlockTable::Export(const void* pointer) {
@@ -124,7 +124,19 @@ absl::StatusOr<Ticket> BlockTable::Export(const void* pointer) {
   entry->passed_on = true;
   ++exports_;
   StartTending();
-  return Ticket{entry->segment->id(), voucher, claim};
+  Ticket ticket = {entry->segment->id(), voucher, claim};
+  if (entry->gpu == kNoGpu) return ticket;
+
+  const Stream stream = CurrentStream(entry->gpu);
+  entry->Record(stream);
+  const absl::StatusOr<cuda::IpcHandle> written = handoffs_.Record(stream, entry->segment, claim);
+  if (written.ok()) {
+    ticket.written = *written;
+    return ticket;
+  }
+  Ledger& ledger = entry->segment->ledger();
+  if (const auto record = ledger.Redeem(claim); record.ok()) ledger.Release(*record, false);
+  return written.status();
 }
 
 absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadline) {
@@ -137,10 +149,16 @@ absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadl
   std::byte* const data = segment->data() + extent.offset;
 
   const std::lock_guard lock(mutex_);
+  const int gpu = segment->gpu();
+  if (gpu != kNoGpu && segment->ledger().IsOpen(ticket.claim)) {
+    if (segment->Abandoned()) return OwnerGoneError();
+    SHOAL_RETURN_IF_ERROR(handoffs_.Wait(CurrentStream(gpu), ticket.written));
+  }
   SHOAL_ASSIGN_OR_RETURN(const uint32_t record, segment->ledger().Redeem(ticket.claim));
   ++imports_;
-  if (const Entry* known = Lookup(data)) {
+  if (Entry* known = Lookup(data)) {
     if (BlockRef block = known->self.lock()) {
+      if (gpu != kNoGpu) known->Record(CurrentStream(gpu));
       segment->ledger().Release(record, /*passed_on=*/false);
       return block;
     }
@@ -157,7 +175,8 @@ absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadl
 
 bool BlockTable::HasOpenTickets() {
   const std::lock_guard lock(mutex_);
-  return heap_.HasOpenTickets() || attachments_.HasOpenTickets();
+  return attachments_.HasOpenTickets() ||
+         std::ranges::any_of(heaps_, [](const auto& item) { return item.second.HasOpenTickets(); });
 }
 
 std::optional<BlockTable::Location> BlockTable::Locate(const void* pointer, size_t bytes) {
@@ -173,7 +192,10 @@ std::optional<BlockTable::Location> BlockTable::Locate(const void* pointer, size
 
 std::shared_ptr<Segment> BlockTable::FindSegment(const Token& id) {
   std::shared_ptr<Segment> segment = attachments_.Find(id);
-  return segment != nullptr ? segment : heap_.Find(id);
+  for (const auto& [memory, heap] : heaps_) {
+    if (segment == nullptr) segment = heap.Find(id);
+  }
+  return segment;
 }
 
 absl::StatusOr<std::shared_ptr<Segment>> BlockTable::Attach(const Token& id,
@@ -196,15 +218,18 @@ absl::StatusOr<std::shared_ptr<Segment>> BlockTable::Attach(const Token& id,
 void BlockTable::EmptyCache() {
   const std::lock_guard lock(mutex_);
   ReleaseDrained();
-  heap_.EmptyCache();
+  for (auto& [memory, heap] : heaps_) heap.EmptyCache();
   attachments_.Clear();
 }
 
 AllocatorStats BlockTable::Stats() {
   const std::lock_guard lock(mutex_);
   ReleaseDrained();
-  heap_.Reclaim();
-  AllocatorStats stats = heap_.stats();
+  AllocatorStats stats;
+  for (auto& [memory, heap] : heaps_) {
+    heap.Reclaim();
+    heap.AddTo(stats);
+  }
   stats.imported_bytes = imported_bytes_;
   stats.imported_segments = attachments_.size();
   stats.exports = exports_;
@@ -227,7 +252,7 @@ void BlockTable::Tend() {
     const std::lock_guard lock(mutex_);
     const Clock::time_point start = Clock::now();
     ReleaseDrained();
-    heap_.SweepLedgers();
+    for (auto& [memory, heap] : heaps_) heap.SweepLedgers();
     attachments_.Prune(/*spare_recent=*/true);
     // Very many blocks make the rounds rarer, and not the program slower.
     pause =

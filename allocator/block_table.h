@@ -1,6 +1,7 @@
 #ifndef SHOAL_ALLOCATOR_BLOCK_TABLE_H_
 #define SHOAL_ALLOCATOR_BLOCK_TABLE_H_
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <map>
@@ -12,7 +13,9 @@
 #include "absl/status/statusor.h"
 #include "allocator/attachments.h"
 #include "allocator/block.h"
+#include "allocator/handoffs.h"
 #include "allocator/heap.h"
+#include "allocator/memory.h"
 #include "allocator/segment.h"
 #include "allocator/stats.h"
 #include "allocator/ticket.h"
@@ -38,7 +41,7 @@ class BlockTable {
   // Null until Get is called.
   static BlockTable* IfUsed() { return instance_.load(std::memory_order_acquire); }
 
-  absl::StatusOr<BlockRef> Allocate(size_t bytes);
+  absl::StatusOr<BlockRef> Allocate(size_t bytes, const Memory& memory);
   BlockRef Find(const void* pointer);
   absl::StatusOr<Ticket> Export(const void* pointer);
   absl::StatusOr<BlockRef> Import(const Ticket& ticket, Deadline deadline);
@@ -54,6 +57,7 @@ class BlockTable {
   struct Entry : Block {
     std::shared_ptr<Segment> segment;
     std::weak_ptr<Entry> self;
+    Heap* heap = nullptr;  // Where it goes back to, unless it is imported.
     bool imported = false;
     std::optional<uint32_t> record;  // An import's reference in the segment's ledger.
     bool passed_on = false;          // By a ticket or a fork.
@@ -61,6 +65,9 @@ class BlockTable {
     std::vector<Stream> streams;
     std::vector<Event> events;  // What the streams had queued when the block was dropped.
 
+    void Record(const Stream& stream) {
+      if (std::ranges::count(streams, stream) == 0) streams.push_back(stream);
+    }
     Ledger::Extent extent() const { return {static_cast<uint64_t>(data - segment->data()), size}; }
   };
 
@@ -85,7 +92,8 @@ class BlockTable {
   static std::atomic<BlockTable*> instance_;
 
   std::mutex mutex_;
-  Heap heap_;
+  std::map<Memory, Heap> heaps_;
+  Handoffs handoffs_;
   Attachments attachments_;
   std::map<const std::byte*, Entry*> held_;
   std::vector<std::unique_ptr<Entry>> draining_;  // Dropped, and still in use by a stream.

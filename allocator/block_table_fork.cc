@@ -58,7 +58,10 @@ void BlockTable::AfterForkInChild() {
   imported_bytes_ = exports_ = imports_ = 0;
   draining_.clear();
   kept_.clear();
-  for (const std::shared_ptr<Segment>& segment : heap_.Abandon()) attachments_.Add(segment);
+  handoffs_ = {};
+  for (auto& [memory, heap] : heaps_) {
+    for (const std::shared_ptr<Segment>& segment : heap.Abandon()) attachments_.Add(segment);
+  }
   attachments_.Inherit();
   // The threads that were dropping these do not exist here.
   std::erase_if(held_, [](const auto& item) {
@@ -69,9 +72,12 @@ void BlockTable::AfterForkInChild() {
 
   bool all_recorded = true;
   for (const auto& [data, entry] : held_) {
-    const absl::StatusOr<uint32_t> record = entry->segment->ledger().Hold(entry->extent());
-    all_recorded &= record.ok();
-    entry->record = record.ok() ? std::optional(*record) : std::nullopt;
+    entry->record.reset();
+    if (entry->gpu == kNoGpu) {  // A child can't use device memory, and must not pin it.
+      const absl::StatusOr<uint32_t> record = entry->segment->ledger().Hold(entry->extent());
+      all_recorded &= record.ok();
+      if (record.ok()) entry->record = *record;
+    }
     entry->imported = true;
     entry->passed_on = false;
     entry->kept_for_good = false;

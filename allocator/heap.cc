@@ -36,9 +36,16 @@ size_t SizeClass(size_t bytes) {
   return (std::max<size_t>(bytes, 1) + step - 1) / step * step;
 }
 
+// Giving memory back to CUDA can wait for the GPU, so only EmptyCache does that.
+Pool MakePool(const Memory& memory, Pool::Limits limits) {
+  if (memory != Memory()) limits.cache_bytes = kLargestRequest;
+  return {memory, limits};
+}
+
 }  // namespace
 
-Heap::Heap() : pools_{Pool(kSmallLimits), Pool(kLargeLimits)} {}
+Heap::Heap(const Memory& memory)
+    : memory_(memory), pools_{MakePool(memory, kSmallLimits), MakePool(memory, kLargeLimits)} {}
 
 Pool& Heap::PoolFor(size_t size) { return pools_[size <= kLargestSmall ? 0 : 1]; }
 
@@ -69,7 +76,7 @@ std::byte* Heap::TakeCached(size_t size) {
 absl::StatusOr<std::byte*> Heap::TakeFresh(size_t size, std::unique_lock<std::mutex>& lock) {
   Pool& pool = PoolFor(size);
   const size_t fresh = size <= kLargestSmall ? kSmallRefill : size;
-  SHOAL_RETURN_IF_ERROR(CheckAvailable(fresh));
+  if (memory_.kind != Memory::Kind::kGpu) SHOAL_RETURN_IF_ERROR(CheckAvailable(fresh));
   SHOAL_ASSIGN_OR_RETURN(const Range range, pool.TakeVacant(fresh));
   const Segment& segment = *pool.SegmentOf(range.start);  // It can't retire without `range`.
   lock.unlock();
@@ -170,17 +177,20 @@ bool Heap::HasOpenTickets() const {
 
 std::vector<std::shared_ptr<Segment>> Heap::Abandon() {
   std::vector<std::shared_ptr<Segment>> segments = Segments();
-  *this = Heap();
+  *this = Heap(memory_);
   return segments;
 }
 
-AllocatorStats Heap::stats() const {
-  AllocatorStats stats = stats_;
+void Heap::AddTo(AllocatorStats& total) const {
+  total.allocated_bytes += stats_.allocated_bytes;
+  total.peak_allocated_bytes += stats_.peak_allocated_bytes;
+  total.lent_bytes += stats_.lent_bytes;
+  total.allocations += stats_.allocations;
+  total.cache_hits += stats_.cache_hits;
   for (const Pool& pool : pools_) {
-    stats.cached_bytes += pool.cached_bytes();
-    stats.segments += pool.segments().size();
+    total.cached_bytes += pool.cached_bytes();
+    total.segments += pool.segments().size();
   }
-  return stats;
 }
 
 }  // namespace shoal::allocator

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "allocator/memory.h"
 #include "allocator/pool.h"
 #include "allocator/segment.h"
 #include "allocator/stats.h"
@@ -16,8 +17,8 @@
 
 namespace shoal::allocator {
 
-// The memory that this process owns: size classes over a pool for small blocks and one for large,
-// and the blocks that wait for other processes to let go. Not thread-safe.
+// The memory of one kind that this process owns: size classes over a pool for small blocks and one
+// for large, and the blocks that wait for other processes to let go. Not thread-safe.
 class Heap {
  public:
   struct Piece {
@@ -25,7 +26,7 @@ class Heap {
     std::byte* start;
   };
 
-  Heap();
+  explicit Heap(const Memory& memory);
 
   // `lock` guards the heap. It is let go while the kernel finds pages, which can take seconds.
   absl::StatusOr<Piece> Allocate(size_t bytes, std::unique_lock<std::mutex>& lock);
@@ -49,8 +50,8 @@ class Heap {
   // In a forked child: gives up everything, and returns the segments.
   std::vector<std::shared_ptr<Segment>> Abandon();
 
-  // The figures that concern owned memory.
-  AllocatorStats stats() const;
+  // Adds its share to the figures that concern owned memory.
+  void AddTo(AllocatorStats& total) const;
 
  private:
   std::vector<std::shared_ptr<Segment>> Segments() const;
@@ -59,6 +60,7 @@ class Heap {
   absl::StatusOr<std::byte*> TakeFresh(size_t size, std::unique_lock<std::mutex>& lock);
   absl::Status CheckAvailable(size_t size);
 
+  Memory memory_;
   std::array<Pool, 2> pools_;
   std::map<Segment*, std::vector<Range>> lent_;  // A lent block keeps its segment in its pool.
   size_t lent_blocks_ = 0;

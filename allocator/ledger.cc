@@ -61,6 +61,13 @@ absl::Status Ledger::TakeSeat() {
   return absl::OkStatus();
 }
 
+bool Ledger::HasGuests() const {
+  for (uint64_t seat = std::min<uint64_t>(header_->guests.load(), kMaxSeat); seat > 0; --seat) {
+    if (memory_.HeldByAnotherProcess(static_cast<int>(seat))) return true;
+  }
+  return false;
+}
+
 void Ledger::LeaveSeat() {
   seat_.reset();
   may_have_open_claims_ = false;
@@ -123,6 +130,11 @@ bool Ledger::HasOpenClaims() {
         return KindOf(state) == kTicket && SeatOf(state) == seat_;
       });
   return may_have_open_claims_;
+}
+
+bool Ledger::IsOpen(const Claim& claim) const {
+  return claim.index < RecordsInUse() && records_[claim.index].state.load() == claim.state &&
+         Seated(SeatOf(claim.state));
 }
 
 absl::StatusOr<uint32_t> Ledger::Redeem(const Claim& claim) {

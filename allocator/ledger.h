@@ -53,10 +53,16 @@ class Ledger {
   // False once the owner has died or retired the segment.
   bool OwnerPresent() const { return Seated(kOwnerSeat); }
 
+  // Gives this process a seat, unless it has one.
+  absl::Status TakeSeat();
+  // Whether a process other than the owner has one.
+  bool HasGuests() const;
+
   // Pins a block that this process holds, until the claim is redeemed or this process goes.
   absl::StatusOr<Claim> Issue(Extent extent);
   // Whether a claim that this process issued is still to be redeemed.
   bool HasOpenClaims();
+  bool IsOpen(const Claim& claim) const;
 
   // Turns a claim into this process's reference, and returns its record.
   absl::StatusOr<uint32_t> Redeem(const Claim& claim);
@@ -90,7 +96,6 @@ class Ledger {
   };
   static_assert(sizeof(Record) == 24 && std::atomic<uint64_t>::is_always_lock_free);
 
-  absl::Status TakeSeat();
   bool Seated(uint32_t seat) const;
   size_t RecordsInUse() const;
   absl::StatusOr<uint32_t> Write(Extent extent, uint64_t state);

@@ -24,9 +24,10 @@ absl::StatusOr<Range> Pool::TakeVacant(size_t size) {
   // start small because one surviving block keeps all the pages of a dead owner's segment.
   size_t total = 0;
   for (const auto& [start, segment] : segments_) total += segment->size();
-  const size_t segment_size =
-      std::max({size, limits_.first_segment_bytes, std::bit_floor(total / 2)});
-  SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment, Segment::Create(segment_size));
+  // Those of CUDA take their memory at once, so they grow more slowly.
+  const size_t share = std::bit_floor(total / (memory_ == Memory() ? 2 : 8));
+  const size_t segment_size = std::max({size, limits_.first_segment_bytes, share});
+  SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment, Segment::Create(segment_size, memory_));
   std::byte* const start = segment->data();
   segments_.emplace(start, std::move(segment));
   if (segment_size > size) vacant_.Add({start + size, segment_size - size});

@@ -7,13 +7,14 @@
 
 #include "absl/status/statusor.h"
 #include "allocator/free_ranges.h"
+#include "allocator/memory.h"
 #include "allocator/segment.h"
 
 namespace shoal::allocator {
 
 // Segments that this process owns, and their free space. Free space is *cached* while it has its
 // pages, and *vacant* once it has none. A segment that is all vacant is retired. Ranges of two
-// segments never merge, because a ledger lies in front of each one's data. Not thread-safe.
+// segments never merge, because their data never touch. Not thread-safe.
 class Pool {
  public:
   struct Limits {
@@ -21,7 +22,7 @@ class Pool {
     size_t cache_bytes;
   };
 
-  explicit Pool(const Limits& limits) : limits_(limits) {}
+  Pool(const Memory& memory, const Limits& limits) : memory_(memory), limits_(limits) {}
 
   // Null unless the cache has `size` bytes in one piece.
   std::byte* TakeCached(size_t size) { return cached_.Take(size); }
@@ -45,6 +46,7 @@ class Pool {
   size_t cached_bytes() const { return cached_.bytes(); }
 
  private:
+  Memory memory_;
   Limits limits_;
   std::map<std::byte*, std::shared_ptr<Segment>> segments_;
   FreeRanges cached_;

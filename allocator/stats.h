@@ -5,7 +5,8 @@
 
 namespace shoal {
 
-// One process's figures. Bytes of its own blocks are counted after rounding to a size class.
+// One process's figures, summed over the kinds of memory. Bytes of its own blocks are counted after
+// rounding to a size class.
 struct AllocatorStats {
   uint64_t allocated_bytes = 0;  // In its own blocks that it holds, or that a stream still uses.
   uint64_t peak_allocated_bytes = 0;

@@ -10,6 +10,7 @@
 #include "absl/strings/string_view.h"
 #include "allocator/ledger.h"
 #include "base/token.h"
+#include "cuda/driver.h"
 #include "ipc/endpoint.h"
 
 namespace shoal::allocator {
@@ -18,6 +19,7 @@ struct Ticket {
   Token segment;
   ipc::Voucher voucher;  // The sender's, who need not be the segment's owner.
   Ledger::Claim claim;
+  cuda::IpcHandle written;  // For device memory: see handoffs.h.
 };
 
 std::string EncodeTicket(const Ticket& ticket);

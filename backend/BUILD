@@ -25,6 +25,7 @@ shoal_library(
         "//base:deadline",
         "//base:settings",
         "//base:status",
+        "//base:token",
         "//base:wire",
         "//collectives:communicator",
         "//collectives/gloo:network",
@@ -81,6 +82,7 @@ shoal_library(
         "work.h",
     ],
     deps = [
+        ":routing",
         ":sequencer",
         ":traffic",
         "//allocator",
@@ -90,6 +92,7 @@ shoal_library(
         "//base:fork",
         "//base:interrupt",
         "//base:status",
+        "//base:token",
         "//collectives:call",
         "//collectives:collective",
         "//collectives:communicator",
@@ -98,5 +101,14 @@ shoal_library(
         "//stream",
         "//stream:event",
         "@absl",
+    ],
+)
+
+shoal_library(
+    name = "group_internals",
+    hdrs = ["group_internals.h"],
+    deps = [
+        ":engine",
+        ":process_group",
     ],
 )

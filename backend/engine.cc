@@ -20,16 +20,6 @@ absl::Status ReentryError() {
       "a signal handler can't wait for the group whose call it has interrupted");
 }
 
-uint64_t BytesOf(const Call& call) {
-  const Collective& collective = call.collective();
-  uint64_t bytes = 0;
-  for (const Buffer& buffer :
-       (call.Gives(call.rank()) ? collective.input : collective.output).buffers()) {
-    bytes += buffer.bytes();
-  }
-  return bytes;
-}
-
 absl::Status CheckTransfer(Operation operation, const Buffer& buffer, int peer, int size) {
   if ((peer < 0 || peer >= size) && (peer != kAnySource || operation == Operation::kSend)) {
     return absl::InvalidArgumentError(
@@ -46,12 +36,13 @@ absl::Status InheritedGroupError() {
       "a new one");
 }
 
-Engine::Engine(std::unique_ptr<Communicator> communicator, int rank, RankNames names,
-               Duration timeout)
-    : rank_(rank),
+Engine::Engine(Joined joined, int rank, RankNames names, Duration timeout)
+    : run_(joined.run),
+      on_one_machine_(joined.on_one_machine),
+      rank_(rank),
       names_(std::move(names)),
       timeout_(timeout),
-      communicator_(std::move(communicator)) {}
+      communicator_(std::move(joined.communicator)) {}
 
 absl::Status Engine::Run(absl::FunctionRef<absl::Status(Runner)> batch) {
   if (sequencer_.TryBeginTurn()) [[likely]] {
@@ -100,7 +91,7 @@ absl::Status Engine::RunCollective(const Collective& collective) {
   const Call call(collective, rank_, names_.size(), collective.timeout.value_or(timeout()));
   const absl::StatusOr<Route> route = communicator_->Run(call);
   if (route.ok()) [[likely]] {
-    traffic_.Count(collective.operation, *route, BytesOf(call));
+    traffic_.Count(collective.operation, *route, call.passed_bytes());
     return absl::OkStatus();
   }
   const std::string name = absl::StrCat(call.traits().name, " (call ", number, ")");
@@ -161,6 +152,12 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
   return status;
 }
 
+void Engine::Hurry(const Transfer& transfer) {
+  if (const std::shared_ptr<Communicator> route = communicator()) {
+    route->Drive(transfer, Deadline::After({}));
+  }
+}
+
 void Engine::Abort(const absl::Status& cause) {
   if (const std::shared_ptr<Communicator> route = communicator()) {
     route->Abort(absl::AbortedError(absl::StrCat(names_[rank_], ": ", cause.message())));
@@ -170,6 +167,11 @@ void Engine::Abort(const absl::Status& cause) {
 absl::Status Engine::failure() {
   const std::shared_ptr<Communicator> route = communicator();
   return route ? route->failure() : ShutDownError();
+}
+
+absl::Status Engine::PresenceOf(int rank) {
+  const std::shared_ptr<Communicator> route = communicator();
+  return route ? route->PresenceOf(rank) : ShutDownError();
 }
 
 void Engine::Shutdown(Deadline deadline) {

@@ -10,10 +10,12 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "backend/routing.h"
 #include "backend/sequencer.h"
 #include "backend/traffic.h"
 #include "backend/work.h"
 #include "base/deadline.h"
+#include "base/token.h"
 #include "collectives/collective.h"
 #include "collectives/communicator.h"
 #include "rendezvous/rank_names.h"
@@ -27,13 +29,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
  public:
   using Runner = absl::FunctionRef<absl::Status(const Collective&)>;
 
-  Engine(std::unique_ptr<Communicator> communicator, int rank, RankNames names, Duration timeout);
+  Engine(Joined joined, int rank, RankNames names, Duration timeout);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   // A Shutdown from a signal handler leaves cancelled tasks queued, and they use the members.
   ~Engine() { sequencer_.Stop(); }
 
+  const Token& run() const { return run_; }
+  bool on_one_machine() const { return on_one_machine_; }
   int rank() const { return rank_; }
   const RankNames& names() const { return names_; }
   Duration timeout() const { return timeout_.load(std::memory_order_relaxed); }
@@ -48,9 +52,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // OK once `completion` is done, helping it along if it can. An interrupt fails the group.
   absl::Status Await(Completion& completion, Transfer* transfer, Duration timeout);
 
+  // Says that somebody wants `transfer` soon, though no thread waits for it.
+  void Hurry(const Transfer& transfer);
+
   // Fails the group with "<this rank>: <cause>".
   void Abort(const absl::Status& cause);
   absl::Status failure();
+  absl::Status PresenceOf(int rank);
 
   // Lets pending work end until `deadline`, cancels the rest, and leaves the group.
   void Shutdown(Deadline deadline);
@@ -66,6 +74,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Null once shut down.
   std::shared_ptr<Communicator> communicator();
 
+  const Token run_;
+  const bool on_one_machine_;
   const int rank_;
   const RankNames names_;
   std::atomic<Duration> timeout_;

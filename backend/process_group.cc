@@ -58,11 +58,11 @@ absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store,
     return absl::InvalidArgumentError("global_ranks must have one entry for each rank");
   }
   RankNames names(size, options.global_ranks);
-  auto communicator = Connect(store, rank, names, options.timeout, options.network);
-  if (!communicator.ok()) return Annotate("joining the group", communicator.status());
+  absl::StatusOr<Joined> joined = Connect(store, rank, names, options.timeout, options.network);
+  if (!joined.ok()) return Annotate("joining the group", joined.status());
   return std::unique_ptr<ProcessGroup>(new ProcessGroup(
-      std::make_shared<Engine>(*std::move(communicator), rank, std::move(names), options.timeout),
-      rank, size));
+      std::make_shared<Engine>(*std::move(joined), rank, std::move(names), options.timeout), rank,
+      size));
 }
 
 ProcessGroup::ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size)

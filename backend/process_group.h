@@ -105,6 +105,8 @@ class ProcessGroup {
   std::vector<Traffic> traffic() const;
 
  private:
+  friend struct GroupInternals;
+
   ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size);
 
   std::shared_ptr<Engine> engine_;

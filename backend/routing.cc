@@ -86,9 +86,8 @@ void Report(const Plan& plan, const RankNames& names, const Settings& settings) 
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Communicator>> Connect(Store& store, int rank,
-                                                      const RankNames& names, Duration timeout,
-                                                      NetworkFactory network) {
+absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, Duration timeout,
+                               NetworkFactory network) {
   const absl::StatusOr<Settings>& settings = Settings::OfThisProcess();
   // A rank with a bad setting still meets its peers, so that they hear why it fails.
   const auto rendezvous = Rendezvous::Join(
@@ -98,9 +97,12 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(Store& store, int rank,
   if (!settings.ok()) return (*rendezvous)->AllGather(settings.status()).status();
 
   SHOAL_ASSIGN_OR_RETURN(Plan plan, MakePlan(**rendezvous, *settings));
-  if (plan.why_gloo.empty()) {
+  Joined joined = {.run = (*rendezvous)->run(), .on_one_machine = plan.why_gloo.empty()};
+  if (joined.on_one_machine) {
     if (rank == 0) Report(plan, names, *settings);
-    return CreateShmCommunicator(**rendezvous, plan.machines[0]);
+    SHOAL_ASSIGN_OR_RETURN(joined.communicator,
+                           CreateShmCommunicator(**rendezvous, plan.machines[0]));
+    return joined;
   }
   absl::StatusOr<std::string> ready = "";
   if (network == nullptr && names.size() > 1) {
@@ -110,7 +112,10 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(Store& store, int rank,
   }
   SHOAL_RETURN_IF_ERROR((*rendezvous)->AllGather(ready).status());
   if (rank == 0) Report(plan, names, *settings);
-  return CreateHierarchicalCommunicator(store, **rendezvous, std::move(plan.machines), network);
+  SHOAL_ASSIGN_OR_RETURN(
+      joined.communicator,
+      CreateHierarchicalCommunicator(store, **rendezvous, std::move(plan.machines), network));
+  return joined;
 }
 
 }  // namespace shoal

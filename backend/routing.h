@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/deadline.h"
+#include "base/token.h"
 #include "collectives/communicator.h"
 #include "collectives/gloo/network.h"
 #include "rendezvous/rank_names.h"
@@ -12,11 +13,16 @@
 
 namespace shoal {
 
+struct Joined {
+  std::unique_ptr<Communicator> communicator;
+  Token run;  // See Rendezvous::run.
+  bool on_one_machine = false;
+};
+
 // Meets the other ranks, and builds the communicator that suits where they are. The one place
 // where that is decided, and from what all ranks have seen alike. `network` may be null.
-absl::StatusOr<std::unique_ptr<Communicator>> Connect(Store& store, int rank,
-                                                      const RankNames& names, Duration timeout,
-                                                      NetworkFactory network);
+absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, Duration timeout,
+                               NetworkFactory network);
 
 }  // namespace shoal
 

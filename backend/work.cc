@@ -24,7 +24,12 @@ Work Work::Finished(absl::Status status) {
   return {{}, std::move(completion), nullptr};
 }
 
-bool Work::done() const { return completion_->done() || stamp_.inherited(); }
+bool Work::done() const {
+  if (completion_->done() || stamp_.inherited()) return true;
+  const std::shared_ptr<Engine> engine = transfer_ != nullptr ? engine_.lock() : nullptr;
+  if (engine) engine->Hurry(*transfer_);
+  return completion_->done();
+}
 
 absl::Status Work::Wait() const { return Wait(kForever); }
 
@@ -53,7 +58,10 @@ void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
     if (engine && !done()) engine->Abort(thread.status());
     return callback(Wait());
   }
-  if (engine && transfer_ != nullptr) transfer_->Expect(engine->timeout());
+  if (engine && transfer_ != nullptr) {
+    transfer_->Expect(engine->timeout());
+    engine->Hurry(*transfer_);
+  }
   completion_->Then([callback = std::move(callback), completion = completion_,
                      thread = *std::move(thread),
                      transfer = transfer_] { callback(Outcome(*completion, transfer)); });

@@ -124,3 +124,16 @@ shoal_library(
         "@absl",
     ],
 )
+
+shoal_library(
+    name = "gpu_index",
+    hdrs = ["gpu_index.h"],
+)
+
+shoal_library(
+    name = "library",
+    srcs = ["library.cc"],
+    hdrs = ["library.h"],
+    linkopts = ["-ldl"],
+    deps = ["@absl"],
+)

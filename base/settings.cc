@@ -56,7 +56,9 @@ const absl::StatusOr<Settings>& Settings::OfThisProcess() {
     std::vector<std::string> unknown;
     read.settings = Parse(environment, unknown);
     for (const std::string& name : unknown) {
-      SayOnce(name + " is ignored. The settings are SHOAL_ROUTE, SHOAL_MACHINE and SHOAL_VERBOSE");
+      SayOnce(name +
+              " is ignored. The settings are SHOAL_ROUTE, SHOAL_MACHINE, SHOAL_CUDA_IPC and "
+              "SHOAL_VERBOSE");
     }
   });
   return read.settings;
@@ -74,6 +76,8 @@ absl::StatusOr<Settings> Settings::Parse(const std::vector<std::string>& environ
       SHOAL_ASSIGN_OR_RETURN(settings.force_gloo, Choose(name, value, {"auto"}, {"gloo"}));
     } else if (name == "SHOAL_MACHINE") {
       settings.machine = std::string(value);
+    } else if (name == "SHOAL_CUDA_IPC") {
+      SHOAL_ASSIGN_OR_RETURN(settings.cuda_ipc, IsOn(name, value));
     } else if (name == "SHOAL_VERBOSE") {
       SHOAL_ASSIGN_OR_RETURN(settings.verbose, IsOn(name, value));
     } else if (name != "SHOAL_PYTHON") {  // Which the build reads.
@@ -83,7 +87,10 @@ absl::StatusOr<Settings> Settings::Parse(const std::vector<std::string>& environ
   return settings;
 }
 
-std::string Settings::Terms() const { return force_gloo ? "SHOAL_ROUTE=gloo" : "SHOAL_ROUTE=auto"; }
+std::string Settings::Terms() const {
+  return absl::StrCat("SHOAL_ROUTE=", force_gloo ? "gloo" : "auto",
+                      cuda_ipc ? " SHOAL_CUDA_IPC=1" : "");
+}
 
 void SayOnce(absl::string_view text) {
   auto& said = PerProcess<Said>();

@@ -24,6 +24,7 @@ struct Settings {
 
   bool force_gloo = false;  // SHOAL_ROUTE
   std::string machine;      // SHOAL_MACHINE
+  bool cuda_ipc = false;    // SHOAL_CUDA_IPC
   bool verbose = false;     // SHOAL_VERBOSE
 };
 

@@ -40,3 +40,16 @@ shoal_binary(
         ":timing",
     ],
 )
+
+shoal_binary(
+    name = "cuda_speed",
+    srcs = ["cuda_speed.cc"],
+    deps = [
+        ":forked_ranks",
+        ":timing",
+        "//allocator",
+        "//backend/cuda:cuda_engine",
+        "//rendezvous:file_store",
+        "//stream:copy",
+    ],
+)

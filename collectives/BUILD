@@ -93,3 +93,22 @@ shoal_library(
         "@absl",
     ],
 )
+
+shoal_library(
+    name = "message",
+    hdrs = ["message.h"],
+    visibility = ["//visibility:public"],
+    deps = [":buffer"],
+)
+
+shoal_library(
+    name = "overlap",
+    srcs = ["overlap.cc"],
+    hdrs = ["overlap.h"],
+    deps = [
+        ":call",
+        "//allocator:placement",
+        "//rendezvous:rank_names",
+        "@absl",
+    ],
+)

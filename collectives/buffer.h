@@ -52,9 +52,8 @@ struct Buffer {
   template <std::ranges::contiguous_range Range>
     requires std::ranges::borrowed_range<Range> &&
              (!std::same_as<std::ranges::range_value_t<Range>, Buffer>)
-  Buffer(
-      Range&& range)  // NOLINT(google-explicit-constructor, bugprone-forwarding-reference-overload)
-      : Buffer(std::ranges::data(range), std::ranges::size(range)) {}
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Buffer(Range&& range) : Buffer(std::ranges::data(range), std::ranges::size(range)) {}
 
   size_t bytes() const { return count * SizeOf(dtype); }
 

@@ -42,6 +42,15 @@ class Call {
   // The size of the largest of those.
   size_t longest() const { return longest_; }
 
+  // The size of this rank's input, or of its output if it has none.
+  size_t passed_bytes() const {
+    size_t bytes = 0;
+    for (const Buffer& buffer : (Gives(rank_) ? collective_.input : collective_.output).buffers()) {
+      bytes += buffer.bytes();
+    }
+    return bytes;
+  }
+
   // The arguments in words: "all_reduce(1024 x float32, SUM)".
   std::string Describe() const;
 

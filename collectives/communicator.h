@@ -40,6 +40,9 @@ class Communicator {
 
   // The first failure, or OK.
   virtual absl::Status failure() const = 0;
+
+  // OK while `rank` is in the group, and otherwise the error for a wait that needs it.
+  virtual absl::Status PresenceOf(int rank) const = 0;
 };
 
 }  // namespace shoal

@@ -13,9 +13,12 @@ enum class Route : uint8_t {
   kInPlace,       // Read straight from the peers' shared buffers.
   kHierarchical,  // Through shared memory within each machine, and Gloo between them.
   kGloo,          // Through Gloo alone.
+  kNccl,
+  kCudaIpc,  // By Shoal's kernels, through the peers' device memory.
 };
 
-inline constexpr std::array kRouteNames = {"staged", "in_place", "hierarchical", "gloo"};
+inline constexpr std::array kRouteNames = {"staged", "in_place", "hierarchical",
+                                           "gloo",   "nccl",     "cuda_ipc"};
 
 constexpr const char* NameOf(Route route) { return kRouteNames[static_cast<size_t>(route)]; }
 

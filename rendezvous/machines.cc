@@ -14,7 +14,7 @@ absl::StatusOr<std::string> FindFirstNeighbour(const Rendezvous& rendezvous) {
   std::string why_apart;
   int32_t first = 0;
   for (; first < rendezvous.rank(); ++first) {
-    const absl::Status status = ipc::Probe(rendezvous.address(first));
+    absl::Status status = ipc::Probe(rendezvous.address(first));
     if (status.ok()) break;
     if (!absl::IsNotFound(status) && !absl::IsPermissionDenied(status)) return status;
     if (first > 0) continue;

@@ -31,10 +31,13 @@ shoal_library(
     hdrs = ["stream.h"],
     visibility = ["//visibility:public"],
     deps = [
+        ":cuda_queue",
         ":event",
         ":host_queue",
         ":work_queue",
         "//base:deadline",
+        "//base:gpu_index",
+        "//base:status",
         "@absl",
     ],
 )
@@ -44,6 +47,34 @@ shoal_library(
     hdrs = ["work_queue.h"],
     deps = [
         ":event",
+        "//base:gpu_index",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "copy",
+    srcs = ["copy.cc"],
+    hdrs = ["copy.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":stream",
+        "//base:status",
+        "//cuda:gpu",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "cuda_queue",
+    srcs = ["cuda_queue.cc"],
+    hdrs = ["cuda_queue.h"],
+    deps = [
+        ":work_queue",
+        "//base:fork",
+        "//base:interrupt",
+        "//base:status",
+        "//cuda:gpu",
         "@absl",
     ],
 )

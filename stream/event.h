@@ -8,6 +8,8 @@
 #include "absl/status/status.h"
 #include "base/deadline.h"
 
+struct CUevent_st;
+
 namespace shoal {
 
 // The progress of a stream, which each kind of device implements. Thread-safe.
@@ -17,6 +19,7 @@ class Timeline {
 
   virtual bool Reached(uint64_t position) const = 0;
   virtual absl::Status Await(uint64_t position, Deadline deadline) const = 0;
+  virtual CUevent_st* cuda_handle() const { return nullptr; }
 };
 
 // A point in a stream, complete once all the work queued before it has ended. A cheap value that
@@ -35,6 +38,9 @@ class Event {
   absl::Status Synchronize(Deadline deadline) const {
     return timeline_ == nullptr ? absl::OkStatus() : timeline_->Await(position_, deadline);
   }
+
+  // The cudaEvent_t behind an event of a CUDA stream, valid while this lives. Otherwise null.
+  CUevent_st* cuda_handle() const { return timeline_ ? timeline_->cuda_handle() : nullptr; }
 
  private:
   std::shared_ptr<const Timeline> timeline_;

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "base/deadline.h"
+#include "base/gpu_index.h"
 #include "stream/event.h"
 #include "stream/work_queue.h"
 
@@ -24,12 +26,20 @@ class Stream {
   // A new stream that runs on a thread of its own, started by its first work.
   static Stream Host();
 
+  // A new non-blocking CUDA stream. A lower `priority` runs sooner.
+  static absl::StatusOr<Stream> Cuda(int gpu, int priority = 0);
+
+  // A cudaStream_t that exists already, and that must outlive the result and the blocks recorded
+  // with it. Null is CUDA's default stream.
+  static Stream FromCuda(int gpu, CUstream_st* handle);
+
   // Runs `task` after the earlier work. If it fails, later work still runs, and every later event
-  // reports the failure; the default stream returns it from here.
+  // reports the failure; the default stream returns it from here. On a CUDA stream, `task` and its
+  // destructor must call neither CUDA nor Shoal.
   absl::Status Enqueue(Task task) const;
 
-  // Holds later work back until `event` is complete. Only the default stream makes the caller
-  // wait, and only it looks at `deadline`.
+  // Holds later work back until `event` is complete. The caller waits for that, until
+  // `deadline`, only on the default stream, or on a CUDA stream for an event of a host one.
   absl::Status Wait(const Event& event, Deadline deadline) const;
 
   // An event for the work queued so far.
@@ -37,6 +47,10 @@ class Stream {
 
   bool is_default() const { return queue_ == nullptr; }
   bool inherited() const { return queue_ != nullptr && queue_->inherited(); }
+
+  // For a host stream, kNoGpu and null.
+  int gpu() const { return queue_ == nullptr ? kNoGpu : queue_->gpu(); }
+  CUstream_st* cuda_handle() const { return queue_ == nullptr ? nullptr : queue_->cuda_handle(); }
 
   // Equal for handles to the same queue, and unique among the queues that exist.
   const void* id() const { return queue_.get(); }
@@ -46,10 +60,12 @@ class Stream {
   std::shared_ptr<WorkQueue> queue_;
 };
 
-// This thread's current host stream. A new thread, and a forked child, start on the default one.
+// This thread's current stream, of the host or of a GPU. A new thread, and a forked child, start on
+// the default ones.
 Stream CurrentStream();
+Stream CurrentStream(int gpu);
 
-// Makes `stream` current on this thread, and returns the stream that was.
+// Makes `stream` this thread's current one for its device, and returns the stream that was.
 Stream ExchangeCurrentStream(Stream stream);
 
 // Makes a stream current on this thread for a scope.

@@ -4,7 +4,10 @@
 #include <functional>
 
 #include "absl/status/status.h"
+#include "base/gpu_index.h"
 #include "stream/event.h"
+
+struct CUstream_st;
 
 namespace shoal {
 
@@ -23,6 +26,9 @@ class WorkQueue {
 
   // True in a child forked since the queue was made, where it runs nothing.
   virtual bool inherited() const = 0;
+
+  virtual int gpu() const { return kNoGpu; }
+  virtual CUstream_st* cuda_handle() const { return nullptr; }
 };
 
 }  // namespace shoal

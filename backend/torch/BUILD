@@ -24,11 +24,14 @@ shoal_torch_library(
     ],
     hdrs = ["torch_backend.h"],
     deps = [
+        ":cuda_streams",
         ":errors",
+        ":gpu_calls",
         ":operands",
         ":shared_tensor",
         ":sparse",
         ":stores",
+        ":torch_nccl",
         ":torch_network",
         ":torch_work",
         "//backend:process_group",
@@ -57,6 +60,7 @@ shoal_torch_library(
     srcs = ["operands.cc"],
     hdrs = ["operands.h"],
     deps = [
+        ":cuda_streams",
         "//backend:process_group",
         "//base:status",
         "//collectives:signature",
@@ -108,9 +112,12 @@ shoal_torch_library(
     srcs = ["shared_tensor.cc"],
     hdrs = ["shared_tensor.h"],
     deps = [
+        ":cuda_streams",
         "//allocator",
         "//allocator:block",
+        "//allocator:memory",
         "//stream",
+        "//stream:copy",
         "@absl",
     ],
 )
@@ -120,10 +127,13 @@ shoal_torch_library(
     srcs = ["shared_bindings.cc"],
     hdrs = ["shared_bindings.h"],
     deps = [
+        ":cuda_streams",
         ":errors",
         ":shared_tensor",
         "//allocator",
+        "//base:status",
         "//base:wire",
+        "//cuda:gpu",
         "//ipc:endpoint",
         "//stream",
         "@torch//:python",
@@ -163,4 +173,38 @@ shoal_torch_library(
         ":errors",
         "//backend:engine",
     ],
+)
+
+shoal_torch_library(
+    name = "cuda_streams",
+    hdrs = ["cuda_streams.h"],
+    deps = ["//stream"],
+)
+
+shoal_torch_library(
+    name = "gpu_calls",
+    srcs = ["gpu_calls.cc"],
+    hdrs = ["gpu_calls.h"],
+    deps = [
+        ":cuda_streams",
+        ":errors",
+        ":stores",
+        ":torch_work",
+        "//allocator",
+        "//allocator:block",
+        "//backend:group_internals",
+        "//backend:process_group",
+        "//backend/cuda:cuda_engine",
+        "//backend/cuda:directory",
+        "//base:settings",
+        "//base:status",
+        "//cuda:gpu",
+        "//stream:event",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "torch_nccl",
+    hdrs = ["torch_nccl.h"],
 )

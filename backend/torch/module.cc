@@ -40,13 +40,56 @@ that many have. A file that a killed job left behind is safe to use.
       .attr("__module__") = "shoal";
 }
 
+class PythonNccl final : public TorchNccl {
+ public:
+  // `options` are the user's for NCCL, or null.
+  explicit PythonNccl(c10::intrusive_ptr<c10d::Backend::Options> options)
+      : options_(std::move(options)) {}
+
+  c10::intrusive_ptr<c10d::Backend> Make(const c10::intrusive_ptr<c10d::Store>& store,
+                                         c10d::Backend& like) const override {
+    const auto own = like.getBackendOptions();
+    const py::gil_scoped_acquire gil;
+    const py::object made =
+        py::module_::import("shoal._backend")
+            .attr("create_nccl")(store, like.getRank(), like.getSize(), own->timeout,
+                                 own->global_ranks_in_group, like.getGroupUid(), options_);
+    auto nccl = c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(
+        made.cast<c10d::Backend*>());
+    nccl->setGroupUid(like.getGroupUid());
+    nccl->setGroupDesc(like.getGroupDesc());
+    nccl->setBoundDeviceId(like.getBoundDeviceId());
+    return nccl;
+  }
+
+  bool CudaInUse() const override {
+    const py::gil_scoped_acquire gil;
+    return py::module_::import("torch.cuda").attr("is_initialized")().cast<bool>();
+  }
+
+ private:
+  const c10::intrusive_ptr<c10d::Backend::Options> options_;
+};
+
+c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::Store>& store,
+                                               int rank, int size,
+                                               std::chrono::milliseconds timeout,
+                                               const std::vector<int>& global_ranks, bool has_nccl,
+                                               c10d::Backend::Options* nccl_options) {
+  auto options =
+      c10::intrusive_ptr<c10d::Backend::Options>::unsafe_reclaim_from_nonowning(nccl_options);
+  return TorchBackend::Create(
+      store, rank, size, timeout, global_ranks,
+      has_nccl ? std::make_shared<PythonNccl>(std::move(options)) : nullptr);
+}
+
 void BindBackend(py::module_& module) {
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
-      .def_static("create", &TorchBackend::Create, WithoutGil())
+      .def_static("create", &CreateBackend, WithoutGil())
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
       .def("traffic", [](const TorchBackend& backend) {
         std::vector<std::tuple<std::string, std::string, uint64_t, uint64_t>> rows;
-        for (const Traffic& row : backend.group().traffic()) {
+        for (const Traffic& row : backend.traffic()) {
           rows.emplace_back(NameOf(row.operation), NameOf(row.route), row.calls, row.bytes);
         }
         return rows;

@@ -7,11 +7,11 @@
 #include <string>
 #include <utility>
 
+#include "backend/torch/cuda_streams.h"
 #include "base/status.h"
 #include "collectives/signature.h"
 
 namespace shoal::torch_adapter {
-namespace {
 
 DType DTypeOf(at::ScalarType type) {
   using enum at::ScalarType;
@@ -42,17 +42,21 @@ DType DTypeOf(at::ScalarType type) {
   // clang-format on
 }
 
+namespace {
+
 Buffer BufferAt(const void* data, const at::Tensor& like) {
   const DType dtype = DTypeOf(like.scalar_type());
   return {data, dtype == DType::kBytes ? like.nbytes() : like.numel(), dtype};
 }
 
-absl::Status CheckUsable(const at::Tensor& tensor, Access access) {
+absl::Status CheckUsable(const at::Tensor& tensor, Access access, c10::Device device) {
   const auto invalid = [](const auto&... words) {
     return absl::InvalidArgumentError(c10::str(words...));
   };
   if (!tensor.defined()) return invalid("a tensor is undefined");
-  if (!tensor.is_cpu()) return invalid("a tensor is on ", tensor.device(), ", not on the CPU");
+  if (device.is_cpu() ? !tensor.is_cpu() : tensor.device() != device) {
+    return invalid("a tensor is on ", tensor.device(), ", not on ", device);
+  }
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     return invalid("a tensor is not dense. Only all_reduce takes sparse COO tensors");
   }
@@ -77,7 +81,11 @@ at::Tensor Alias(const at::Tensor& tensor, const void* data) {
       if (c10::elementSize(plain) == tensor.itemsize()) type = plain;
     }
   }
-  at::Tensor alias = at::from_blob(const_cast<void*>(data), tensor.sizes(), tensor.strides(), type);
+  at::Tensor alias = at::for_blob(const_cast<void*>(data), tensor.sizes())
+                         .strides(tensor.strides())
+                         .options(at::device(tensor.device()).dtype(type))
+                         .target_device(tensor.device())
+                         .make_tensor();
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
@@ -85,13 +93,15 @@ at::Tensor Alias(const at::Tensor& tensor, const void* data) {
 
 }  // namespace
 
-absl::StatusOr<DenseTensor> DenseTensor::Of(const at::Tensor& tensor, Access access) {
-  SHOAL_RETURN_IF_ERROR(CheckUsable(tensor, access));
+absl::StatusOr<DenseTensor> DenseTensor::Of(const at::Tensor& tensor, Access access,
+                                            const Place& place) {
+  SHOAL_RETURN_IF_ERROR(CheckUsable(tensor, access, place.tensors));
   const void* data = access == Access::kRead ? tensor.const_data_ptr() : tensor.mutable_data_ptr();
   DenseTensor dense;
-  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg()) {
+  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() ||
+      place.buffers != place.tensors) {
     at::Tensor alias = Alias(tensor, data);
-    dense.copy_ = at::empty(alias.sizes(), alias.options());
+    dense.copy_ = at::empty(alias.sizes(), alias.options().device(place.buffers));
     if (access != Access::kWrite) dense.copy_.copy_(alias);
     if (access != Access::kRead) dense.destination_ = std::move(alias);
     data = dense.copy_.const_data_ptr();
@@ -104,10 +114,13 @@ void DenseTensor::WriteBack() const {
   if (!destination_.defined()) return;
   const c10::InferenceMode as_when_made(destination_.is_inference());
   destination_.copy_(copy_);
+  if (destination_.is_cuda() && copy_.is_cpu()) {
+    TorchCuda().getStream(destination_.device()).synchronize();
+  }
 }
 
 Buffer Operands::Use(const at::Tensor& tensor, Access access) {
-  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access);
+  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access, place_);
   if (!dense.ok()) {
     refusal_.Update(dense.status());
     return {};

@@ -17,17 +17,29 @@ namespace shoal::torch_adapter {
 
 enum class Access : uint8_t { kRead, kWrite, kReadWrite };
 
+// Where a call's tensors must be, and where its buffers are.
+struct Place {
+  c10::Device tensors = c10::kCPU;
+  c10::Device buffers = c10::kCPU;
+};
+
+// kBytes for a type that Shoal can only move.
+DType DTypeOf(at::ScalarType type);
+
 // A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy. Holds
 // no reference to the tensor, whose release may need the GIL, so the caller keeps that alive.
+// Copies of CUDA tensors are made on the current stream.
 class DenseTensor {
  public:
   // InvalidArgument for a tensor that can't be used so.
-  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access);
+  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access,
+                                        const Place& place);
 
   const Buffer& buffer() const { return buffer_; }
   bool is_copy() const { return copy_.defined(); }
 
-  // Stores a copy that was made for writing into the tensor.
+  // Stores a copy that was made for writing into the tensor. If that is from the host, it is
+  // complete on return.
   void WriteBack() const;
 
  private:
@@ -41,8 +53,9 @@ class DenseTensor {
 // refusal, which its peers are told of.
 class Operands {
  public:
-  Operands(ProcessGroup::Runner runner, int rank, int size, std::optional<Duration> timeout)
-      : runner_(runner), rank_(rank), size_(size), timeout_(timeout) {}
+  Operands(ProcessGroup::Runner runner, int rank, int size, std::optional<Duration> timeout,
+           const Place& place)
+      : runner_(runner), rank_(rank), size_(size), timeout_(timeout), place_(place) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -66,6 +79,7 @@ class Operands {
   int rank_;
   int size_;
   std::optional<Duration> timeout_;
+  Place place_;
   uint64_t context_ = 0;
   absl::Status refusal_;
   std::vector<DenseTensor> copies_;

@@ -3,6 +3,7 @@
 #include "backend/torch/shared_bindings.h"
 
 #include <ATen/EmptyTensor.h>
+#include <c10/core/DeviceGuard.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Storage.h>
 #include <torch/csrc/utils/pybind.h>
@@ -18,9 +19,12 @@
 #include <vector>
 
 #include "allocator/allocator.h"
+#include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/shared_tensor.h"
+#include "base/status.h"
 #include "base/wire.h"
+#include "cuda/gpu.h"
 #include "ipc/endpoint.h"
 #include "stream/stream.h"
 
@@ -121,10 +125,10 @@ class QueuedCopies {
   std::map<const void*, Queue> queues_;
 };
 
-void Share(const c10::Storage& storage) {
+void Share(const c10::Storage& storage, bool pinned) {
   if (IsShared(storage)) return;
   QueuedCopies::Get().Finish(storage);
-  if (!IsShared(storage)) MoveToShared(storage);  // Another thread may have, during the wait.
+  if (!IsShared(storage)) MoveToShared(storage, pinned);  // Another thread may have meanwhile.
 }
 
 // The storages that were sent or received, so that views which shared one still do on arrival.
@@ -157,25 +161,54 @@ class KnownStorages {
   size_t prune_at_ = 0;
 };
 
-// A ticket, and the storage's offset and size in its block. An empty storage needs no ticket.
-using SentStorage = std::tuple<py::bytes, size_t, size_t>;
+// A ticket, the storage's offset and size in its block, and the UUID of its GPU if it is on one.
+// An empty storage needs no ticket.
+using SentStorage = std::tuple<py::bytes, size_t, size_t, py::bytes>;
+
+std::string NameOfGpu(c10::Device device) {
+  if (!device.is_cuda()) return "";
+  const absl::StatusOr<const cuda::Gpu*> gpu = cuda::Gpu::Get(device.index());
+  Check(gpu.status());
+  return Encode((*gpu)->uuid());
+}
+
+// Processes may number their GPUs differently.
+c10::Device DeviceNamed(const std::string& name) {
+  if (name.empty()) return c10::kCPU;
+  cuda::Uuid uuid = {};
+  TORCH_CHECK(Decode(name, uuid), "a shared tensor names no GPU: the message is damaged");
+  py::module_::import("torch.cuda").attr("init")();
+  const absl::StatusOr<const cuda::Gpu*> gpu = cuda::Gpu::Find(uuid);
+  Check(Annotate("receiving shared memory", gpu.status()));
+  return DeviceOf((*gpu)->index());
+}
+
+at::Tensor EmptyOn(c10::Device device, c10::IntArrayRef sizes, c10::ScalarType dtype, bool pinned) {
+  using enum Memory::Kind;
+  const c10::DeviceGuard guard(device);
+  return EmptyShared(sizes, dtype, device.is_cuda() ? kGpu : pinned ? kPinned : kHost);
+}
 
 SentStorage SendStorage(const c10::Storage& storage) {
   TORCH_CHECK(IsShared(storage), "this storage is not in Shoal's memory");
-  if (storage.nbytes() == 0) return {};
+  const std::string gpu = NameOfGpu(storage.device());
+  if (storage.nbytes() == 0) return {"", 0, 0, gpu};
+  const FollowTorchStream guard(storage.device());
   const auto* data = static_cast<const std::byte*>(storage.data());
   const absl::StatusOr<std::string> ticket = Export(data);
   Check(ticket.status());
   storage.unsafeGetStorageImpl()->set_resizable(false);
   KnownStorages::Get().Add(storage);
-  return {*ticket, data - FindBlock(data)->data, storage.nbytes()};
+  return {*ticket, data - FindBlock(data)->data, storage.nbytes(), gpu};
 }
 
 c10::Storage ReceiveStorage(const SentStorage& sent) {
   const std::string ticket = std::get<0>(sent);
   const size_t offset = std::get<1>(sent);
   const size_t bytes = std::get<2>(sent);
-  if (ticket.empty() && bytes == 0) return EmptyShared({0}, c10::kByte).storage();
+  const c10::Device device = DeviceNamed(std::get<3>(sent));
+  if (ticket.empty() && bytes == 0) return EmptyOn(device, {0}, c10::kByte, false).storage();
+  const FollowTorchStream guard(device);
   absl::StatusOr<BlockRef> block =
       WithoutGil([&] { return Import(ticket, Deadline::After(kImportTimeout)); });
   Check(block.status());
@@ -187,13 +220,13 @@ c10::Storage ReceiveStorage(const SentStorage& sent) {
 
 // Whether a storage, a dtype, a geometry and ReceiveTensor's flags say all there is to say.
 bool IsPlain(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == c10::kStrided && tensor.has_storage() &&
-         !tensor.is_nested() && !tensor.is_quantized() &&
+  return (tensor.is_cpu() || tensor.is_cuda()) && tensor.layout() == c10::kStrided &&
+         tensor.has_storage() && !tensor.is_nested() && !tensor.is_quantized() &&
          !tensor.key_set().has(c10::DispatchKey::Python);
 }
 
 bool IsSharedTensor(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.has_storage() && IsShared(tensor.storage());
+  return tensor.has_storage() && IsShared(tensor.storage());
 }
 
 // ReceiveTensor's arguments, or None for a tensor that is not plain, shared and a leaf.
@@ -216,9 +249,9 @@ at::Tensor ReceiveTensor(const SentStorage& sent, int dtype_code, const std::vec
                   at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype),
                                                    offset) <= storage.nbytes(),
               "a shared tensor does not fit in its storage: the message is damaged");
+  const auto key = storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(dtype));
+      std::move(storage), c10::DispatchKeySet(key), c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
   if (conjugated) tensor._set_conj(true);
   if (negated) tensor._set_neg(true);
@@ -247,13 +280,14 @@ std::map<std::string, uint64_t> StatsByName() {
 }
 
 void BindMemory(py::module_& module) {
-  module.def("empty_shared", [](const std::vector<int64_t>& sizes, c10::ScalarType dtype) {
-    return EmptyShared(sizes, dtype);
-  });
+  module.def("empty_shared",
+             [](const std::vector<int64_t>& sizes, c10::ScalarType dtype, c10::Device device,
+                bool pinned) { return EmptyOn(device, sizes, dtype, pinned); });
   module.def("is_plain", &IsPlain);
   module.def("is_shared", &IsSharedTensor);
   module.def("is_shared_storage", [](py::handle storage) { return IsShared(Unpack(storage)); });
-  module.def("share_storage", [](py::handle storage) { Share(Unpack(storage)); });
+  module.def("share_storage",
+             [](py::handle storage, bool pinned) { Share(Unpack(storage), pinned); });
   module.def("send_storage", [](py::handle storage) { return SendStorage(Unpack(storage)); });
   module.def("receive_storage", [](const SentStorage& sent) {
     return py::reinterpret_steal<py::object>(THPStorage_Wrap(ReceiveStorage(sent)));
@@ -267,7 +301,10 @@ void BindMemory(py::module_& module) {
   });
   module.def("empty_cache", [] {
     QueuedCopies::Get().ReleaseFinished();
-    EmptyCache();
+    WithoutGil([] {
+      EmptyCache();
+      return true;
+    });
   });
   module.def("allocator_stats", &StatsByName);
 
@@ -295,14 +332,21 @@ void BindStreams(py::module_& module) {
       });
   py::class_<Stream>(module, "Stream", py::module_local())
       .def_static("host", &Stream::Host)
+      .def_static("of_torch", &FromTorch)
+      .def_static("cuda_default", [](int gpu) { return Stream::FromCuda(gpu, nullptr); })
       .def_property_readonly(
           "id", [](const Stream& stream) { return reinterpret_cast<uintptr_t>(stream.id()); })
       .def("record", &Stream::Record)
       .def("wait", [](const Stream& stream, const Event& event) {
         Check(WithoutGil([&] { return stream.Wait(event, Deadline::Never()); }));
       });
-  module.def("current_stream", &CurrentStream);
+  module.def("current_stream", [] { return CurrentStream(); });
   module.def("exchange_current_stream", &ExchangeCurrentStream);
+  module.def("current_torch_stream", [](c10::Device device) {
+    return TorchCuda().getStream(device.has_index() ? device : TorchCuda().getDevice());
+  });
+  module.def("exchange_torch_stream",
+             [](const c10::Stream& stream) { return TorchCuda().exchangeStream(stream); });
   module.def("record_stream", [](const at::Tensor& tensor, const Stream& stream) {
     if (IsSharedTensor(tensor)) RecordStream(tensor.storage().data(), stream);
   });

@@ -10,21 +10,22 @@
 #include <cstddef>
 
 #include "allocator/block.h"
+#include "allocator/memory.h"
 #include "stream/stream.h"
 
 namespace shoal::torch_adapter {
 
-// Never destroyed. Thread-safe.
-c10::Allocator* SharedAllocator();
-
-// An uninitialized CPU tensor, whose storage stays in shared memory when it is resized.
-at::Tensor EmptyShared(c10::IntArrayRef sizes, c10::ScalarType dtype);
+// An uninitialized tensor, whose storage stays in shared memory when it is resized. For other kinds
+// than the host's, torch must have started CUDA, and the GPU is its current one.
+at::Tensor EmptyShared(c10::IntArrayRef sizes, c10::ScalarType dtype,
+                       Memory::Kind kind = Memory::Kind::kHost);
 
 // Whether the storage lies in a block, whoever made it. One that came back from NumPy may.
 bool IsShared(const c10::Storage& storage);
 
-// Moves the contents of a CPU storage into a block. No other thread may be using the storage.
-void MoveToShared(const c10::Storage& storage);
+// Moves the contents of a storage into a block on its device. Nothing else may be using the
+// storage, but for the earlier work of the current stream.
+void MoveToShared(const c10::Storage& storage, bool pinned);
 
 // A storage that holds `block`, over `bytes` at `offset` in it. It can't be resized, since that
 // would part it from its peers without a word.

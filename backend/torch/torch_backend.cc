@@ -29,7 +29,8 @@ struct OpenGroups {
 c10::intrusive_ptr<TorchBackend> TorchBackend::Create(const c10::intrusive_ptr<c10d::Store>& store,
                                                       int rank, int size,
                                                       std::chrono::milliseconds timeout,
-                                                      const std::vector<int>& global_ranks) {
+                                                      const std::vector<int>& global_ranks,
+                                                      std::shared_ptr<TorchNccl> nccl) {
   StoreFromTorch adapted(store);
   auto joined = ProcessGroup::Create(
       adapted, rank, size,
@@ -44,7 +45,8 @@ c10::intrusive_ptr<TorchBackend> TorchBackend::Create(const c10::intrusive_ptr<c
   }
   auto options = c10::make_intrusive<Options>("shoal", timeout);
   options->global_ranks_in_group.assign(global_ranks.begin(), global_ranks.end());
-  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(options));
+  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(options), store,
+                                           std::move(nccl));
 }
 
 void TorchBackend::ShutDownAll() {
@@ -57,30 +59,51 @@ void TorchBackend::ShutDownAll() {
   }
 }
 
-TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options)
+TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options,
+                           const c10::intrusive_ptr<c10d::Store>& store,
+                           std::shared_ptr<TorchNccl> nccl)
     : Backend(group->rank(), group->size()),
       group_(std::move(group)),
-      options_(std::move(options)) {
+      options_(std::move(options)),
+      nccl_(std::move(nccl)) {
   init();
+  GpuCalls::NcclFactory make_own;
+  if (nccl_) make_own = [this](const auto& own_store) { return nccl_->Make(own_store, *this); };
+  const std::vector<uint64_t>& ranks = options_->global_ranks_in_group;
+  gpu_ = std::make_unique<GpuCalls>(*group_, std::vector<int>(ranks.begin(), ranks.end()), store,
+                                    std::move(make_own));
+}
+
+TorchBackend::~TorchBackend() {
+  if (stamp_.inherited()) std::ignore = gpu_.release();  // Its threads are the parent's.
+}
+
+std::vector<Traffic> TorchBackend::traffic() const {
+  std::vector<Traffic> rows = group_->traffic();
+  std::ranges::copy(gpu_->traffic(), std::back_inserter(rows));
+  return rows;
 }
 
 void TorchBackend::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
   group_->SetTimeout(ToDuration(timeout));
+  if (!stamp_.inherited()) gpu_->SetTimeout(timeout);
 }
 
 c10d::ErrorType TorchBackend::getError() {
   const absl::Status failure = group_->failure();
-  if (failure.ok()) return c10d::ErrorType::SUCCESS;
+  if (failure.ok()) return gpu_->GetError();
   return absl::IsDeadlineExceeded(failure) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
 void TorchBackend::abort() {
   group_->Abort();
+  if (!stamp_.inherited()) gpu_->Abort();
   shutdown();
 }
 
 void TorchBackend::shutdown() {
+  if (!stamp_.inherited()) gpu_->Shutdown();
   group_->Shutdown();
   RethrowInterrupt();
 }
@@ -97,7 +120,7 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
     global_ranks.push_back(parent.empty() ? rank : static_cast<int>(parent.at(rank)));
   }
   return Create(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()),
-                (options ? options : options_)->timeout, global_ranks);
+                (options ? options : options_)->timeout, global_ranks, nccl_);
 }
 
 at::Tensor TorchBackend::allocateTensor(int64_t size, at::TensorOptions options) {
@@ -105,12 +128,17 @@ at::Tensor TorchBackend::allocateTensor(int64_t size, at::TensorOptions options)
   return EmptyShared({size}, c10::typeMetaToScalarType(options.dtype()));
 }
 
+// NCCL needs batch_isend_irecv to coalesce. Programs for Gloo expect a Work for each message.
+bool TorchBackend::supportsCoalescing() const { return nccl_ && nccl_->CudaInUse(); }
+
 void TorchBackend::startCoalescing() {
+  gpu_->StartCoalescing();
   const std::lock_guard lock(coalescing_mutex_);
   if (!coalesced_) coalesced_.emplace();
 }
 
 WorkPtr TorchBackend::endCoalescing() {
+  Track(gpu_->EndCoalescing());
   const std::lock_guard lock(coalescing_mutex_);
   return JoinWorks(rank_, std::exchange(coalesced_, std::nullopt).value_or(std::vector<WorkPtr>()));
 }

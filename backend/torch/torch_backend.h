@@ -4,6 +4,7 @@
 #include <torch/version.h>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,6 +13,8 @@
 #include <vector>
 
 #include "backend/process_group.h"
+#include "backend/torch/gpu_calls.h"
+#include "backend/torch/torch_nccl.h"
 #include "backend/torch/torch_work.h"
 
 // The one place where torch's versions differ for Shoal. From 2.14 the single-tensor collectives
@@ -27,18 +30,21 @@ class TorchBackend final : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
-  // Returns when all ranks have joined. Call it without the GIL.
+  // Returns when all ranks have joined. Call it without the GIL. `nccl` is null if torch has none.
   static c10::intrusive_ptr<TorchBackend> Create(const c10::intrusive_ptr<c10d::Store>& store,
                                                  int rank, int size,
                                                  std::chrono::milliseconds timeout,
-                                                 const std::vector<int>& global_ranks);
+                                                 const std::vector<int>& global_ranks,
+                                                 std::shared_ptr<TorchNccl> nccl);
 
   // Leaves every group that this process is still in. For its exit; needs no interpreter.
   static void ShutDownAll();
 
-  TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options);
+  TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options,
+               const c10::intrusive_ptr<c10d::Store>& store, std::shared_ptr<TorchNccl> nccl);
+  ~TorchBackend() override;
 
-  const ProcessGroup& group() const { return *group_; }
+  std::vector<Traffic> traffic() const;
 
   // NOLINTNEXTLINE(readability-const-return-type): torch's signature.
   const std::string getBackendName() const override { return "shoal"; }
@@ -57,7 +63,8 @@ class TorchBackend final : public c10d::Backend {
   bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
   at::Tensor allocateTensor(int64_t size, at::TensorOptions options) override;
 
-  // Calls start as they are made. The Work at the end stands for all that were made between.
+  // Calls start as they are made, unless NCCL has them. The Work at the end stands for all.
+  bool supportsCoalescing() const override;
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 
@@ -104,18 +111,28 @@ class TorchBackend final : public c10d::Backend {
 
  private:
   // Runs `body(operands, inputs, outputs)` as a batch: now, or later if `options` say so. `body`
-  // must own all else that it uses, and no tensor.
-  template <typename CallOptions, typename Body>
-  WorkPtr Issue(c10d::OpType type, const char* title, const CallOptions& options,
-                at::TensorList inputs, at::TensorList outputs, Body body);
+  // must own all else that it uses, and no tensor. `forward(backend)` makes the call of NCCL
+  // instead.
+  template <typename CallOptions, typename Forward, typename Body>
+  WorkPtr Issue(Operation operation, c10d::OpType type, const CallOptions& options,
+                at::TensorList inputs, at::TensorList outputs, Forward forward, Body body);
 
-  WorkPtr Post(c10d::OpType type, const char* title, const Tensors& tensors, int peer, int tag);
+  // A batch that is not a plain blocking call on the CPU.
+  using Batch = std::function<absl::Status(ProcessGroup::Runner, at::TensorList inputs,
+                                           at::TensorList outputs, const Place&)>;
+  WorkPtr IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
+                      absl::FunctionRef<WorkPtr(c10d::Backend&)> forward, Batch batch);
+
+  WorkPtr Post(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
 
   // Adds `work` to the coalesced calls, if any are being collected.
   WorkPtr Track(WorkPtr work);
 
   const std::shared_ptr<ProcessGroup> group_;
   const c10::intrusive_ptr<Options> options_;
+  const std::shared_ptr<TorchNccl> nccl_;
+  std::unique_ptr<GpuCalls> gpu_;
+  const ProcessStamp stamp_;
   std::mutex coalescing_mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;
 };

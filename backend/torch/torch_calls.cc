@@ -1,10 +1,14 @@
 // Torch's calls, as Shoal's collectives and messages.
 
 #include <ATen/record_function.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
+#include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/operands.h"
 #include "backend/torch/sparse.h"
@@ -18,18 +22,43 @@ using at::TensorList;
 using c10d::OpType;
 using enum Access;
 
-Reduction ReductionOf(const c10d::ReduceOp& op) {
+ReduceOp OpOf(const c10d::ReduceOp& op) {
   static_assert(c10d::ReduceOp::AVG == static_cast<int>(ReduceOp::kAvg) &&
                     c10d::ReduceOp::MAX == static_cast<int>(ReduceOp::kMax) &&
                     c10d::ReduceOp::PREMUL_SUM == static_cast<int>(ReduceOp::kPremulSum),
                 "the two enums are in the same order");
-  Reduction reduction(static_cast<ReduceOp>(op.op_));
+  return static_cast<ReduceOp>(op.op_);
+}
+
+Reduction ReductionOf(const c10d::ReduceOp& op) {
+  Reduction reduction(OpOf(op));
   if (op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_) {
     const auto& premul = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
     reduction.factor =
         premul.tensor_factor.defined() ? premul.tensor_factor.item<double>() : premul.double_factor;
   }
   return reduction;
+}
+
+// The GPU that a call is on, or else the CPU.
+c10::Device DeviceOfCall(TensorList inputs, TensorList outputs) {
+  if (!outputs.empty() && outputs[0].is_cuda()) return outputs[0].device();
+  return !inputs.empty() && inputs[0].is_cuda() ? inputs[0].device() : c10::Device(c10::kCPU);
+}
+
+// A call's name in the profiler.
+std::string TitleOf(const GpuCalls::Call& call) {
+  return std::string(call.type == OpType::_ALLREDUCE_SPARSE ? "shoal:sparse_" : "shoal:") +
+         NameOf(call.operation);
+}
+
+template <typename Body>
+absl::Status Catching(Body body) {
+  try {
+    return body();
+  } catch (const std::exception&) {
+    return CaughtError(absl::StatusCode::kInternal);
+  }
 }
 
 // A root that is out of range stays so.
@@ -59,69 +88,102 @@ absl::Status Coalesce(Operands& operands, TensorList tensors, bool paired, MakeC
 
 }  // namespace
 
-template <typename CallOptions, typename Body>
-WorkPtr TorchBackend::Issue(OpType type, const char* title, const CallOptions& options,
-                            TensorList inputs, TensorList outputs, Body body) {
+template <typename CallOptions, typename Forward, typename Body>
+WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions& options,
+                            TensorList inputs, TensorList outputs, Forward forward, Body body) {
   std::optional<Duration> timeout;
   if (options.timeout > kNoTimeout) timeout = ToDuration(options.timeout);
   auto batch = [rank = rank_, size = size_, timeout, body = std::move(body)](
-                   ProcessGroup::Runner runner, TensorList in, TensorList out) {
-    try {
-      Operands operands(runner, rank, size, timeout);
+                   ProcessGroup::Runner runner, TensorList in, TensorList out, const Place& place) {
+    return Catching([&] {
+      Operands operands(runner, rank, size, timeout, place);
       return body(operands, in, out);
-    } catch (const std::exception&) {
-      return CaughtError(absl::StatusCode::kInternal);
-    }
+    });
   };
+  const c10::Device device = DeviceOfCall(inputs, outputs);
   // Torch's barrier needs a Work, and so does the profiler.
-  if (!options.asyncOp && type != OpType::BARRIER && !at::hasCallbacks()) [[likely]] {
+  if (!options.asyncOp && device.is_cpu() && type != OpType::BARRIER && !at::hasCallbacks())
+      [[likely]] {
     ThrowIfGroupError(group_->RunBatch(
-        [&](ProcessGroup::Runner runner) { return batch(runner, inputs, outputs); }));
+        [&](ProcessGroup::Runner runner) { return batch(runner, inputs, outputs, Place()); }));
     return nullptr;
   }
-  WorkPtr work =
-      StartWork(rank_, type, title, {inputs.vec(), outputs.vec()}, [&](const HeldTensors& held) {
-        const auto run = [batch = std::move(batch), &held](ProcessGroup::Runner runner) {
-          return batch(runner, held.inputs, held.outputs);
-        };
-        return options.asyncOp ? group_->StartBatch(run) : Work::Finished(group_->RunBatch(run));
+  GpuCalls::Call call = {type, operation, device, inputs, outputs};
+  if constexpr (requires { options.reduceOp; }) call.op = OpOf(options.reduceOp);
+  return IssueSlowly(call, options.asyncOp, forward, std::move(batch));
+}
+
+WorkPtr TorchBackend::IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
+                                  absl::FunctionRef<WorkPtr(c10d::Backend&)> forward, Batch batch) {
+  const c10::Device device = call.device;
+  if (device.is_cuda()) {
+    const auto on_gpu = [&](ProcessGroup::Runner run) {
+      return batch(run, call.inputs, call.outputs, {device, device});
+    };
+    if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, on_gpu)) return *issued;
+    // The copies run on a stream of their own, after what the caller's has now and no more.
+    const auto ready = std::make_shared<c10::Event>(c10::kCUDA);
+    ready->record(TorchCuda().getStream(device));
+    batch = [ready, device, staged = std::move(batch)](ProcessGroup::Runner run, TensorList in,
+                                                       TensorList out, const Place& place) {
+      return Catching([&] {
+        const c10::Stream side = TorchCuda().getStreamFromGlobalPool(device, true);
+        const c10::StreamGuard guard(side);
+        ready->block(side);
+        return staged(run, in, out, place);
       });
-  if (options.asyncOp) return Track(std::move(work));
+    };
+  }
+  const auto start = [&](const HeldTensors& held) {
+    const auto run = [batch = std::move(batch), &held, device](ProcessGroup::Runner runner) {
+      return batch(runner, held.inputs, held.outputs, {device});
+    };
+    return asynchronous ? group_->StartBatch(run) : Work::Finished(group_->RunBatch(run));
+  };
+  WorkPtr work = StartWork(rank_, call.type, TitleOf(call).c_str(),
+                           {call.inputs.vec(), call.outputs.vec()}, start);
+  if (asynchronous) return Track(std::move(work));
   work->wait();
   return work;
 }
 
 WorkPtr TorchBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, options);
-  return Issue(OpType::ALLREDUCE, "shoal:all_reduce", options, {}, tensors,
-               [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
-                 return o.Run(AllReduce(o.UseOne(out, kReadWrite), op));
-               });
+  return Issue(
+      Operation::kAllReduce, OpType::ALLREDUCE, options, {}, tensors,
+      [&](Backend& nccl) { return nccl.allreduce(tensors, options); },
+      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
+        return o.Run(AllReduce(o.UseOne(out, kReadWrite), op));
+      });
 }
 
 WorkPtr TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (tensors.size() != 1 || !tensors[0].is_sparse()) return allreduce(tensors, options);
   // The result replaces these, and must not be what releases them.
   const Tensors replaced = {tensors[0]._indices(), tensors[0]._values()};
-  return Issue(OpType::_ALLREDUCE_SPARSE, "shoal:sparse_all_reduce", options, replaced, tensors,
-               [op = ReductionOf(options.reduceOp).op](Operands& o, TensorList, TensorList out) {
-                 return SparseAllReduce(o, out[0], op);
-               });
+  return Issue(
+      Operation::kAllReduce, OpType::_ALLREDUCE_SPARSE, options, replaced, tensors,
+      [&](Backend& nccl) { return nccl.allreduce_sparse(tensors, options); },
+      [op = ReductionOf(options.reduceOp).op](Operands& o, TensorList, TensorList out) {
+        return SparseAllReduce(o, out[0], op);
+      });
 }
 
 WorkPtr TorchBackend::allreduce_coalesced(Tensors& tensors,
                                           const c10d::AllreduceCoalescedOptions& options) {
-  return Issue(OpType::ALLREDUCE_COALESCED, "shoal:all_reduce", options, {}, tensors,
-               [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
-                 return Coalesce(o, out, true, [&](size_t i) {
-                   return o.Run(AllReduce(o.Use(out[i], kReadWrite), op));
-                 });
-               });
+  return Issue(
+      Operation::kAllReduce, OpType::ALLREDUCE_COALESCED, options, {}, tensors,
+      [&](Backend& nccl) { return nccl.allreduce_coalesced(tensors, options); },
+      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
+        return Coalesce(o, out, true,
+                        [&](size_t i) { return o.Run(AllReduce(o.Use(out[i], kReadWrite), op)); });
+      });
 }
 
 WorkPtr TorchBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   return Issue(
-      OpType::REDUCE, "shoal:reduce", options, {}, tensors,
+      Operation::kReduce, OpType::REDUCE, options, {}, tensors,
+      [&](Backend& nccl) { return nccl.reduce(tensors, options); },
       [op = ReductionOf(options.reduceOp), root = RootOf(options.rootRank)](Operands& o, TensorList,
                                                                             TensorList out) {
         return o.Run(Reduce(o.UseOne(out, o.rank() == root ? kReadWrite : kRead), root, op));
@@ -129,26 +191,32 @@ WorkPtr TorchBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& option
 }
 
 WorkPtr TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return Issue(OpType::BROADCAST, "shoal:broadcast", options, {}, tensors,
-               [root = RootOf(options.rootRank)](Operands& o, TensorList, TensorList out) {
-                 return o.Run(Broadcast(o.UseOne(out, o.rank() == root ? kRead : kWrite), root));
-               });
+  return Issue(
+      Operation::kBroadcast, OpType::BROADCAST, options, {}, tensors,
+      [&](Backend& nccl) { return nccl.broadcast(tensors, options); },
+      [root = RootOf(options.rootRank)](Operands& o, TensorList, TensorList out) {
+        return o.Run(Broadcast(o.UseOne(out, o.rank() == root ? kRead : kWrite), root));
+      });
 }
 
 WorkPtr TorchBackend::allgather(TensorLists& outputs, Tensors& inputs,
                                 const c10d::AllgatherOptions& options) {
-  return Issue(OpType::ALLGATHER, "shoal:all_gather", options, inputs, Flatten(outputs),
-               [](Operands& o, TensorList in, TensorList out) {
-                 return o.Run(AllGather(o.UseOne(in, kRead), o.UseEach(out, kWrite)));
-               });
+  return Issue(
+      Operation::kAllGather, OpType::ALLGATHER, options, inputs, Flatten(outputs),
+      [&](Backend& nccl) { return nccl.allgather(outputs, inputs, options); },
+      [](Operands& o, TensorList in, TensorList out) {
+        return o.Run(AllGather(o.UseOne(in, kRead), o.UseEach(out, kWrite)));
+      });
 }
 
 WorkPtr TorchBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::AllgatherOptions& options) {
-  return Issue(OpType::_ALLGATHER_BASE, "shoal:all_gather", options, input, output,
-               [](Operands& o, TensorList in, TensorList out) {
-                 return o.Run(AllGather(o.Use(in[0], kRead), o.Use(out[0], kWrite)));
-               });
+  return Issue(
+      Operation::kAllGather, OpType::_ALLGATHER_BASE, options, input, output,
+      [&](Backend& nccl) { return nccl._allgather_base(output, input, options); },
+      [](Operands& o, TensorList in, TensorList out) {
+        return o.Run(AllGather(o.Use(in[0], kRead), o.Use(out[0], kWrite)));
+      });
 }
 
 WorkPtr TorchBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
@@ -156,122 +224,162 @@ WorkPtr TorchBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
   // A list for each rank, with a tensor for each input.
   const bool paired = std::ranges::all_of(
       outputs, [&](const Tensors& list) { return list.size() == inputs.size(); });
-  return Issue(OpType::ALLGATHER_COALESCED, "shoal:all_gather", options, inputs, Flatten(outputs),
-               [paired](Operands& o, TensorList in, TensorList out) {
-                 return Coalesce(o, in, paired, [&](size_t i) {
-                   std::vector<Buffer> parts;
-                   for (size_t at = i; at < out.size(); at += in.size()) {
-                     parts.push_back(o.Use(out[at], kWrite));
-                   }
-                   return o.Run(AllGather(o.Use(in[i], kRead), o.Keep(std::move(parts))));
-                 });
-               });
+  return Issue(
+      Operation::kAllGather, OpType::ALLGATHER_COALESCED, options, inputs, Flatten(outputs),
+      [&](Backend& nccl) { return nccl.allgather_coalesced(outputs, inputs, options); },
+      [paired](Operands& o, TensorList in, TensorList out) {
+        return Coalesce(o, in, paired, [&](size_t i) {
+          std::vector<Buffer> parts;
+          for (size_t at = i; at < out.size(); at += in.size()) {
+            parts.push_back(o.Use(out[at], kWrite));
+          }
+          return o.Run(AllGather(o.Use(in[i], kRead), o.Keep(std::move(parts))));
+        });
+      });
 }
 
 WorkPtr TorchBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                       const c10d::AllgatherOptions& options) {
-  return Issue(OpType::COALESCED, "shoal:all_gather", options, inputs, outputs,
-               [](Operands& o, TensorList in, TensorList out) {
-                 return Coalesce(o, in, in.size() == out.size(), [&](size_t i) {
-                   return o.Run(AllGather(o.Use(in[i], kRead), o.Use(out[i], kWrite)));
-                 });
-               });
+  return Issue(
+      Operation::kAllGather, OpType::COALESCED, options, inputs, outputs,
+      [&](Backend& nccl) { return nccl.allgather_into_tensor_coalesced(outputs, inputs, options); },
+      [](Operands& o, TensorList in, TensorList out) {
+        return Coalesce(o, in, in.size() == out.size(), [&](size_t i) {
+          return o.Run(AllGather(o.Use(in[i], kRead), o.Use(out[i], kWrite)));
+        });
+      });
 }
 
 WorkPtr TorchBackend::gather(TensorLists& outputs, Tensors& inputs,
                              const c10d::GatherOptions& options) {
-  return Issue(OpType::GATHER, "shoal:gather", options, inputs, Flatten(outputs),
-               [root = RootOf(options.rootRank)](Operands& o, TensorList in, TensorList out) {
-                 const Parts parts = o.rank() == root ? o.UseEach(out, kWrite) : Parts();
-                 return o.Run(Gather(o.UseOne(in, kRead), parts, root));
-               });
+  return Issue(
+      Operation::kGather, OpType::GATHER, options, inputs, Flatten(outputs),
+      [&](Backend& nccl) { return nccl.gather(outputs, inputs, options); },
+      [root = RootOf(options.rootRank)](Operands& o, TensorList in, TensorList out) {
+        const Parts parts = o.rank() == root ? o.UseEach(out, kWrite) : Parts();
+        return o.Run(Gather(o.UseOne(in, kRead), parts, root));
+      });
 }
 
 #if SHOAL_TORCH_HAS_GATHER_SINGLE
 WorkPtr TorchBackend::gather_single(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
-  return Issue(OpType::GATHER, "shoal:gather", options, input, output,
-               [root = RootOf(options.rootRank)](Operands& o, TensorList in, TensorList out) {
-                 const Buffer whole = o.rank() == root ? o.Use(out[0], kWrite) : Buffer();
-                 return o.Run(Gather(o.Use(in[0], kRead), whole, root));
-               });
+  return Issue(
+      Operation::kGather, OpType::GATHER, options, input, output,
+      [&](Backend& nccl) { return nccl.gather_single(output, input, options); },
+      [root = RootOf(options.rootRank)](Operands& o, TensorList in, TensorList out) {
+        const Buffer whole = o.rank() == root ? o.Use(out[0], kWrite) : Buffer();
+        return o.Run(Gather(o.Use(in[0], kRead), whole, root));
+      });
 }
 #endif
 
 WorkPtr TorchBackend::scatter(Tensors& outputs, TensorLists& inputs,
                               const c10d::ScatterOptions& options) {
-  return Issue(OpType::SCATTER, "shoal:scatter", options, Flatten(inputs), outputs,
-               [root = RootOf(options.rootRank)](Operands& o, TensorList in, TensorList out) {
-                 const Parts parts = o.rank() == root ? o.UseEach(in, kRead) : Parts();
-                 return o.Run(Scatter(parts, o.UseOne(out, kWrite), root));
-               });
+  return Issue(
+      Operation::kScatter, OpType::SCATTER, options, Flatten(inputs), outputs,
+      [&](Backend& nccl) { return nccl.scatter(outputs, inputs, options); },
+      [root = RootOf(options.rootRank)](Operands& o, TensorList in, TensorList out) {
+        const Parts parts = o.rank() == root ? o.UseEach(in, kRead) : Parts();
+        return o.Run(Scatter(parts, o.UseOne(out, kWrite), root));
+      });
 }
 
 WorkPtr TorchBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                      const c10d::ReduceScatterOptions& options) {
-  return Issue(OpType::REDUCE_SCATTER, "shoal:reduce_scatter", options, Flatten(inputs), outputs,
-               [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
-                 return o.Run(ReduceScatter(o.UseEach(in, kRead), o.UseOne(out, kWrite), op));
-               });
+  return Issue(
+      Operation::kReduceScatter, OpType::REDUCE_SCATTER, options, Flatten(inputs), outputs,
+      [&](Backend& nccl) { return nccl.reduce_scatter(outputs, inputs, options); },
+      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
+        return o.Run(ReduceScatter(o.UseEach(in, kRead), o.UseOne(out, kWrite), op));
+      });
 }
 
 WorkPtr TorchBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                            const c10d::ReduceScatterOptions& options) {
-  return Issue(OpType::_REDUCE_SCATTER_BASE, "shoal:reduce_scatter", options, input, output,
-               [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
-                 return o.Run(ReduceScatter(o.Use(in[0], kRead), o.Use(out[0], kWrite), op));
-               });
+  return Issue(
+      Operation::kReduceScatter, OpType::_REDUCE_SCATTER_BASE, options, input, output,
+      [&](Backend& nccl) { return nccl._reduce_scatter_base(output, input, options); },
+      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
+        return o.Run(ReduceScatter(o.Use(in[0], kRead), o.Use(out[0], kWrite), op));
+      });
 }
 
 WorkPtr TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                       const c10d::ReduceScatterOptions& options) {
-  return Issue(OpType::COALESCED, "shoal:reduce_scatter", options, inputs, outputs,
-               [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
-                 return Coalesce(o, in, in.size() == out.size(), [&](size_t i) {
-                   return o.Run(ReduceScatter(o.Use(in[i], kRead), o.Use(out[i], kWrite), op));
-                 });
-               });
+  return Issue(
+      Operation::kReduceScatter, OpType::COALESCED, options, inputs, outputs,
+      [&](Backend& nccl) { return nccl.reduce_scatter_tensor_coalesced(outputs, inputs, options); },
+      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
+        return Coalesce(o, in, in.size() == out.size(), [&](size_t i) {
+          return o.Run(ReduceScatter(o.Use(in[i], kRead), o.Use(out[i], kWrite), op));
+        });
+      });
 }
 
 WorkPtr TorchBackend::alltoall(Tensors& outputs, Tensors& inputs,
                                const c10d::AllToAllOptions& options) {
-  return Issue(OpType::ALLTOALL, "shoal:all_to_all", options, inputs, outputs,
-               [](Operands& o, TensorList in, TensorList out) {
-                 return o.Run(AllToAll(o.UseEach(in, kRead), o.UseEach(out, kWrite)));
-               });
+  return Issue(
+      Operation::kAllToAll, OpType::ALLTOALL, options, inputs, outputs,
+      [&](Backend& nccl) { return nccl.alltoall(outputs, inputs, options); },
+      [](Operands& o, TensorList in, TensorList out) {
+        return o.Run(AllToAll(o.UseEach(in, kRead), o.UseEach(out, kWrite)));
+      });
 }
 
 WorkPtr TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                     std::vector<int64_t>& output_rows,
                                     std::vector<int64_t>& input_rows,
                                     const c10d::AllToAllOptions& options) {
-  return Issue(OpType::ALLTOALL_BASE, "shoal:all_to_all", options, input, output,
-               [input_rows, output_rows](Operands& o, TensorList in, TensorList out) {
-                 return o.Run(AllToAll(o.UseRows(in[0], input_rows, kRead),
-                                       o.UseRows(out[0], output_rows, kWrite)));
-               });
+  return Issue(
+      Operation::kAllToAll, OpType::ALLTOALL_BASE, options, input, output,
+      [&](Backend& nccl) {
+        return nccl.alltoall_base(output, input, output_rows, input_rows, options);
+      },
+      [input_rows, output_rows](Operands& o, TensorList in, TensorList out) {
+        return o.Run(
+            AllToAll(o.UseRows(in[0], input_rows, kRead), o.UseRows(out[0], output_rows, kWrite)));
+      });
 }
 
+// The host's comes first, since it can name a rank that is dead or late.
 WorkPtr TorchBackend::barrier(const c10d::BarrierOptions& options) {
-  return Issue(OpType::BARRIER, "shoal:barrier", options, {}, {},
-               [](Operands& o, TensorList, TensorList) { return o.Run(Barrier()); });
+  WorkPtr on_host = Issue(
+      Operation::kBarrier, OpType::BARRIER, options, {}, {}, [](Backend&) { return WorkPtr(); },
+      [](Operands& o, TensorList, TensorList) { return o.Run(Barrier()); });
+  return JoinWorks(rank_,
+                   {std::move(on_host), stamp_.inherited() ? nullptr : gpu_->Barrier(options)});
 }
 
-WorkPtr TorchBackend::Post(OpType type, const char* title, const Tensors& tensors, int peer,
-                           int tag) {
+WorkPtr TorchBackend::Post(OpType type, const char* title, Tensors& tensors, int peer, int tag) {
   const bool sending = type == OpType::SEND;
-  absl::StatusOr<DenseTensor> message = absl::InvalidArgumentError("a message is one tensor");
-  if (tensors.size() == 1) message = DenseTensor::Of(tensors[0], sending ? kRead : kWrite);
+  const Operation operation = sending ? Operation::kSend : Operation::kReceive;
+  const auto refuse = [&](const auto&... words) {
+    ThrowIfGroupError(absl::InvalidArgumentError(c10::str(NameOf(operation), ": ", words...)));
+  };
+  if (tensors.size() != 1) refuse("a message is one tensor");
   if (type != OpType::RECVANYSOURCE && (peer < 0 || peer >= size_)) {
-    message = absl::InvalidArgumentError(c10::str("a group of ", size_, " has no rank ", peer));
+    refuse("a group of ", size_, " has no rank ", peer);
   }
-  ThrowIfGroupError(Annotate(sending ? "send" : "recv", message.status()));
+  const c10::Device device = DeviceOfCall({}, tensors);
+  if (device.is_cuda()) {
+    if (type == OpType::RECVANYSOURCE) refuse("a CUDA tensor needs a source");
+    const auto forward = [&](Backend& nccl) {
+      return sending ? nccl.send(tensors, peer, tag) : nccl.recv(tensors, peer, tag);
+    };
+    const GpuCalls::Call call = {type, operation, device, {}, tensors, {}, peer};
+    if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, std::nullopt)) return *issued;
+    TorchCuda().getStream(device).synchronize();  // Another thread may store what is received.
+  }
+  absl::StatusOr<DenseTensor> message =
+      DenseTensor::Of(tensors[0], sending ? kRead : kWrite, {device});
+  if (!message.ok()) refuse(message.status().message());
   WorkPtr work = StartWork(
       rank_, type, title, {{}, tensors, *std::move(message)}, [&](const HeldTensors& held) {
         const Buffer& buffer = held.message->buffer();
         return sending ? group_->Send(buffer, peer, tag) : group_->Receive(buffer, peer, tag);
       });
-  if (work->exception()) RethrowInterrupt();  // From waiting for the current stream.
+  if (!CurrentStream().is_default()) RethrowInterrupt();  // From waiting for it.
   return Track(std::move(work));
 }
 

@@ -15,10 +15,6 @@ namespace {
 
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
-FuturePtr MakeFuture() {
-  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
-}
-
 // No thread but the caller's is involved unless one is needed: for a future, for the profiler, to
 // write a received copy back, or to release the tensors of a Work that was dropped early.
 class TorchWork final : public c10d::Work {
@@ -83,7 +79,7 @@ class TorchWork final : public c10d::Work {
     {
       const std::lock_guard lock(mutex_);
       if (future_) return future_;
-      future_ = MakeFuture();
+      future_ = MakeFuture(tensors_->outputs);
     }
     if (work_.done()) {
       CompleteFuture();
@@ -170,6 +166,14 @@ class JoinedWork final : public c10d::Work {
 
 }  // namespace
 
+FuturePtr MakeFuture(at::TensorList tensors) {
+  std::vector<c10::Device> devices;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.is_cuda()) devices.push_back(tensor.device());
+  }
+  return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+}
+
 WorkPtr StartWork(int rank, c10d::OpType type, const char* title, HeldTensors tensors,
                   absl::FunctionRef<Work(const HeldTensors&)> start) {
   auto work = c10::make_intrusive<TorchWork>(rank, type, title, std::move(tensors), start);
@@ -178,6 +182,8 @@ WorkPtr StartWork(int rank, c10d::OpType type, const char* title, HeldTensors te
 }
 
 WorkPtr JoinWorks(int rank, std::vector<WorkPtr> works) {
+  std::erase(works, nullptr);
+  if (works.size() == 1) return works[0];
   return c10::make_intrusive<JoinedWork>(rank, std::move(works));
 }
 

@@ -27,7 +27,10 @@ struct HeldTensors {
 WorkPtr StartWork(int rank, c10d::OpType type, const char* title, HeldTensors tensors,
                   absl::FunctionRef<Work(const HeldTensors&)> start);
 
-// A Work that ends when all of `works` have.
+// A future for these tensors, which orders CUDA streams if they are on a GPU.
+c10::intrusive_ptr<c10::ivalue::Future> MakeFuture(at::TensorList tensors);
+
+// A Work that ends when all of `works` have. Null ones have.
 WorkPtr JoinWorks(int rank, std::vector<WorkPtr> works);
 
 }  // namespace shoal::torch_adapter

@@ -159,6 +159,7 @@ shoal_library(
         ":watch",
         "//base:status",
         "//collectives:call",
+        "//collectives:overlap",
         "//collectives:signature",
         "@absl",
     ],

@@ -91,6 +91,11 @@ class HierarchicalCommunicator final : public Communicator {
   void Abort(const absl::Status& cause) override { watch_.Fail(cause).IgnoreError(); }
   absl::Status failure() const override { return watch_.failure(); }
 
+  absl::Status PresenceOf(int rank) const override {
+    const bool here = watch_.PresenceOf(rank) == Watch::Presence::kHere;
+    return here ? absl::OkStatus() : watch_.AbsenceError(rank);
+  }
+
  private:
   absl::Status RunSteps(const Call& call) {
     using enum RollCall::Verdict::Kind;

@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <utility>
+#include <vector>
 
 #include "base/status.h"
 
@@ -38,7 +39,9 @@ void RollCall::Expect(Inbox& inbox) {
 }
 
 absl::StatusOr<RollCall::Verdict> RollCall::Run(const Call& call) {
-  Entry own = {Signature::Of(call), call.collective().reduction.factor};
+  const Extents extents = call.longest() > 0 ? Extents::Of(call) : Extents();
+  Entry own = {Signature::Of(call, extents.empty() ? 0 : Signature::kPlaced),
+               call.collective().reduction.factor};
   if (call.refusal().ok() && call.traits().reduces) reducer_.Begin(call);
   const Bytes header = HeaderOf(inboxes_[0], topology_.home());
   const Bytes entries = header.first(EntryBytes(topology_.home()));
@@ -48,7 +51,14 @@ absl::StatusOr<RollCall::Verdict> RollCall::Run(const Call& call) {
       links_.Locally(AllGather(BufferOf(BytesOf(own)), BufferOf(entries)), /*awaited=*/false));
   if (!topology_.leads()) watch_.EndRollCall();
 
-  const bool eager = IsEager(call, own.signature, entries);
+  // Both are the same on all of a machine's ranks, and if the call is agreed, `eager` is on all.
+  const Agreement local = AmongNeighbours(own.signature, entries);
+  const bool eager = local.reached() && own.signature.operation == Operation::kAllReduce &&
+                     call.longest() > 0 &&
+                     reducer_.MostBytes(call.longest() / SizeOf(call.dtype())) <= eager_bytes_;
+  if (local.reached() && local.any(Signature::kPlaced)) {
+    SHOAL_RETURN_IF_ERROR(CheckNeighboursOverlap(call, extents));
+  }
   Bytes rows;
   if (eager) {
     const Bytes room = header.subspan(entries.size());
@@ -68,17 +78,26 @@ absl::StatusOr<RollCall::Verdict> RollCall::Run(const Call& call) {
   return verdict;
 }
 
-// The same on all of a machine's ranks, and if the call is agreed, on all machines.
-bool RollCall::IsEager(const Call& call, const Signature& own, Bytes entries) const {
-  if (own.operation != Operation::kAllReduce || own.longest == 0) return false;
+Agreement RollCall::AmongNeighbours(const Signature& own, Bytes entries) const {
   Agreement agreement(own);
   for (size_t i = 0; i < topology_.neighbours().size(); ++i) {
     Signature signature = Load<Entry>(entries, i).signature;
     signature.balance = 0;  // Which cancels out only over all machines.
     agreement.Add(signature);
   }
-  return agreement.reached() &&
-         reducer_.MostBytes(call.longest() / SizeOf(call.dtype())) <= eager_bytes_;
+  return agreement;
+}
+
+// The steps within a machine pass blocks and copies, so they can't see this for themselves.
+absl::Status RollCall::CheckNeighboursOverlap(const Call& call, Extents own) {
+  std::vector<Extents> all(topology_.neighbours().size());
+  SHOAL_RETURN_IF_ERROR(links_.Locally(
+      AllGather(BufferOf(BytesOf(own)), Buffer(all.data(), all.size() * sizeof own, DType::kBytes)),
+      /*awaited=*/false));
+  const absl::Status clash = CheckOverlap(call, watch_.names(), [&](int rank) {
+    return topology_.MachineOf(rank) == topology_.home() ? &all[topology_.IndexOf(rank)] : nullptr;
+  });
+  return clash.ok() ? absl::OkStatus() : watch_.Fail(clash);
 }
 
 // `row_bytes` of this machine's rows are in its header, and `result` is empty unless they are.

@@ -21,6 +21,7 @@
 #include "collectives/hierarchical/scratch.h"
 #include "collectives/hierarchical/split_reducer.h"
 #include "collectives/hierarchical/watch.h"
+#include "collectives/overlap.h"
 #include "collectives/signature.h"
 
 namespace shoal::hierarchical {
@@ -60,7 +61,8 @@ class RollCall {
   size_t EntryBytes(int machine) const { return topology_.ranks(machine).size() * sizeof(Entry); }
   Bytes HeaderOf(Inbox& inbox, int machine) const;
   void Expect(Inbox& inbox);
-  bool IsEager(const Call& call, const Signature& own, Bytes entries) const;
+  Agreement AmongNeighbours(const Signature& own, Bytes entries) const;
+  absl::Status CheckNeighboursOverlap(const Call& call, Extents own);
   absl::StatusOr<Verdict> Confer(const Signature& own, size_t row_bytes, Bytes result);
 
   Links& links_;

@@ -34,7 +34,7 @@ void SortingRoom::Post(std::shared_ptr<Transfer> receive) {
     return message->envelope.tag == receive->tag && Wants(*receive, message->source);
   });
   if (found == early_.end()) return unmatched_.push_back(std::move(receive));
-  const std::shared_ptr<Message> message = *found;
+  const std::shared_ptr<Message> message = std::move(*found);
   early_.erase(found);
   Match(*message, std::move(receive));
   if (message->receive == nullptr) return;

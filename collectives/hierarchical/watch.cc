@@ -197,7 +197,8 @@ void Watch::CheckRollCall() {
     }
   }
   // A rank may have finished this call before it died, but then the roll call is about to end.
-  if (dead >= 0 && ++stuck_ticks_ > kGraceTicks) Fail(AbsenceError(dead)).IgnoreError();
+  if (dead >= 0 && !AnyInInterruptCheck() && ++stuck_ticks_ > kGraceTicks)
+    Fail(AbsenceError(dead)).IgnoreError();
 }
 
 }  // namespace shoal::hierarchical

@@ -10,9 +10,9 @@ shoal_library(
     name = "layout",
     hdrs = ["layout.h"],
     deps = [
-        "//allocator:placement",
         "//base:bell",
         "//base:token",
+        "//collectives:overlap",
         "//collectives:signature",
     ],
 )

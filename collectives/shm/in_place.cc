@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "allocator/placement.h"
 #include "base/interrupt.h"
 #include "base/status.h"
@@ -16,78 +15,36 @@ namespace {
 
 constexpr Extent kNoExtent;
 
-Extent ExtentOf(const Parts& parts) {
-  if (parts.listed || parts.whole.count == 0) return {};
-  const std::optional<Placement> placement = Locate(parts.whole.data, parts.whole.bytes());
-  return placement ? Extent{*placement, parts.whole.bytes()} : Extent();
-}
-
-bool Intersect(const Extent& a, const Extent& b) {
-  return a.bytes > 0 && b.bytes > 0 && a.placement.segment == b.placement.segment &&
-         a.placement.offset < b.placement.offset + b.bytes &&
-         b.placement.offset < a.placement.offset + a.bytes;
-}
-
-bool Coincide(const Extent& a, const Extent& b) {
-  return Intersect(a, b) && a.placement.offset == b.placement.offset && a.bytes == b.bytes;
-}
-
-Extent PartOf(Extent extent, bool per_rank, int rank, int size) {
-  if (per_rank) {
-    extent.bytes /= size;
-    extent.placement.offset += rank * extent.bytes;
-  }
-  return extent;
-}
-
 bool Is(const Call& call, Operation operation) { return call.collective().operation == operation; }
 
 }  // namespace
 
 [[gnu::flatten]] uint8_t InPlace::Announce(const Call& call) {
   if (call.longest() == 0 || call.size() == 1) return 0;
-  const Collective& collective = call.collective();
-  const Extent input = call.Gives(call.rank()) ? ExtentOf(collective.input) : Extent();
-  const Extent output = call.Takes(call.rank()) ? ExtentOf(collective.output) : Extent();
-  if (input.bytes == 0 && output.bytes == 0) return 0;
-  lockstep_.next().input = input;
-  lockstep_.next().output = output;
+  const Extents own = Extents::Of(call);
+  if (own.empty()) return 0;
+  lockstep_.next().extents = own;
   // A reduce gains nothing: its root would be left with all the arithmetic.
   const bool hopeful = call.longest() >= tuning_.in_place_from_bytes &&
                        !Is(call, Operation::kReduce) &&
-                       (input.bytes > 0 || Is(call, Operation::kAllGather));
+                       (own.input.bytes > 0 || Is(call, Operation::kAllGather));
   return Signature::kPlaced | (hopeful ? Signature::kWithheld : 0);
 }
 
-const Extent& InPlace::Published(int rank, Extent Slot::* side) const {
+const Extents* InPlace::Published(int rank) const {
   const bool placed = (lockstep_.last_head(rank).signature.flags & Signature::kPlaced) != 0;
-  return placed ? lockstep_.last(rank).*side : kNoExtent;
+  return placed ? &lockstep_.last(rank).extents : nullptr;
+}
+
+const Extent& InPlace::Published(int rank, Extent Extents::* side) const {
+  const Extents* extents = Published(rank);
+  return extents != nullptr ? extents->*side : kNoExtent;
 }
 
 absl::Status InPlace::CheckOverlap(const Call& call) {
-  const OperationTraits& traits = call.traits();
-  const int size = call.size();
-  for (int writer = 0; writer < size; ++writer) {
-    const Extent& output = Published(writer, &Slot::output);
-    for (int other = 0; other < size && output.bytes > 0; ++other) {
-      if (other == writer) continue;
-      const Extent& their_input = Published(other, &Slot::input);
-      const Extent& their_output = Published(other, &Slot::output);
-      const bool outputs_clash = Intersect(output, their_output) &&
-                                 (traits.input_per_rank || !Coincide(output, their_output));
-      const bool input_clashes =
-          Intersect(output, their_input) &&
-          (Is(call, Operation::kAllToAll) ||
-           !Coincide(PartOf(output, traits.output_per_rank, other, size),
-                     PartOf(their_input, traits.input_per_rank, writer, size)));
-      if (!outputs_clash && !input_clashes) continue;
-      return arena_.Fail(absl::FailedPreconditionError(absl::StrCat(
-          "the output of ", arena_.names()[writer], " would overlap the ",
-          outputs_clash ? "output" : "input", " of ", arena_.names()[other],
-          " in shared memory, with other values. Pass separate memory, or the very same")));
-    }
-  }
-  return absl::OkStatus();
+  const absl::Status clash =
+      shoal::CheckOverlap(call, arena_.names(), [this](int rank) { return Published(rank); });
+  return clash.ok() ? absl::OkStatus() : arena_.Fail(clash);
 }
 
 absl::StatusOr<bool> InPlace::TryRun(const Call& call) {
@@ -117,15 +74,16 @@ absl::StatusOr<bool> InPlace::TryRun(const Call& call) {
 bool InPlace::OneOutputForAll(const Call& call) const {
   if (!Is(call, Operation::kAllGather)) return false;
   for (int rank = 0; rank < call.size(); ++rank) {
-    if (!Coincide(Published(rank, &Slot::output), Published(0, &Slot::output))) return false;
+    if (!Coincide(Published(rank, &Extents::output), Published(0, &Extents::output))) return false;
   }
   return true;
 }
 
 bool InPlace::AllReadable(const Call& call) const {
   for (int rank = 0; rank < call.size(); ++rank) {
-    if (call.Gives(rank) && Published(rank, &Slot::input).bytes == 0) return false;
-    if (Is(call, Operation::kAllReduce) && Published(rank, &Slot::output).bytes == 0) return false;
+    if (call.Gives(rank) && Published(rank, &Extents::input).bytes == 0) return false;
+    if (Is(call, Operation::kAllReduce) && Published(rank, &Extents::output).bytes == 0)
+      return false;
   }
   return true;
 }
@@ -137,7 +95,7 @@ bool InPlace::MapPeers(const Call& call) {
   for (int peer = 0; peer < call.size(); ++peer) {
     if (peer == call.rank() || call.OutputFrom(peer).empty()) continue;
     // The size comes from this rank's own arguments, and View checks it against the segment.
-    const auto map = [&](Extent Slot::* side, std::shared_ptr<const std::byte>& view) {
+    const auto map = [&](Extent Extents::* side, std::shared_ptr<const std::byte>& view) {
       auto mapped =
           View(Published(peer, side).placement, parts * call.OutputFrom(peer).size(), deadline);
       if (absl::IsCancelled(mapped.status())) {
@@ -146,8 +104,9 @@ bool InPlace::MapPeers(const Call& call) {
       view = std::move(mapped).value_or(nullptr);
       return view != nullptr;
     };
-    if (!map(&Slot::input, views_[peer].input)) return false;
-    if (Is(call, Operation::kAllReduce) && !map(&Slot::output, views_[peer].output)) return false;
+    if (!map(&Extents::input, views_[peer].input)) return false;
+    if (Is(call, Operation::kAllReduce) && !map(&Extents::output, views_[peer].output))
+      return false;
   }
   return true;
 }

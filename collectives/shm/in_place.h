@@ -47,7 +47,8 @@ class InPlace {
     std::shared_ptr<const std::byte> output;
   };
 
-  const Extent& Published(int rank, Extent Slot::* side) const;
+  const Extents* Published(int rank) const;
+  const Extent& Published(int rank, Extent Extents::* side) const;
   bool OneOutputForAll(const Call& call) const;
   bool AllReadable(const Call& call) const;
   bool MapPeers(const Call& call);

@@ -13,9 +13,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "allocator/placement.h"
 #include "base/bell.h"
 #include "base/token.h"
+#include "collectives/overlap.h"
 #include "collectives/signature.h"
 
 namespace shoal::shm {
@@ -52,12 +52,6 @@ struct RankHeader {
   std::array<char, 7168> failure_text;
 };
 
-// Where a call's input or output lies in Shoal's shared memory. Empty if it is private or a list.
-struct Extent {
-  Placement placement;
-  uint64_t bytes = 0;
-};
-
 // The part of a step that shares a cache line with its number, so that a tiny call costs one
 // transfer between cores.
 struct Head {
@@ -77,8 +71,7 @@ struct Slot {
   double factor;  // In the first step of a PREMUL_SUM.
 
   // In a first step whose signature has kPlaced.
-  alignas(kApart) Extent input;
-  Extent output;
+  alignas(kApart) Extents extents;
 
   alignas(kApart) std::array<std::byte, kDataBytes> data;
 };

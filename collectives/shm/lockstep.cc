@@ -42,7 +42,7 @@ absl::Status Lockstep::SleepUntilComplete(Duration timeout) {
     const uint32_t ticket = bell.Arm();
     // Before any cause of failure is acted on: a rank may complete this step and then exit or
     // abort, which is no reason to fail it here.
-    const absl::Status failure = arena_.failure();
+    absl::Status failure = arena_.failure();
     if (FirstLate(0) == arena_.size()) return absl::OkStatus();
     if (!failure.ok()) return failure;
     // No rank finishes a step that is incomplete, so one that is gone went in mid-call.

@@ -61,6 +61,11 @@ class ShmCommunicator final : public Communicator {
   void Abort(const absl::Status& cause) override { arena_->Fail(cause).IgnoreError(); }
   absl::Status failure() const override { return arena_->failure(); }
 
+  absl::Status PresenceOf(int rank) const override {
+    const bool here = arena_->PresenceOf(rank) == Arena::Presence::kHere;
+    return here ? absl::OkStatus() : arena_->AbsenceError(rank);
+  }
+
  private:
   // The steps that every collective shares. The first data rides with the signature, so agreeing
   // costs no step of its own.

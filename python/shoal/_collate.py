@@ -9,6 +9,7 @@ from torch.utils.data._utils import collate as torch_collate
 
 from shoal._extension import _C
 from shoal._pickling import move_if_private
+from shoal._tensors import CPU
 
 
 def collate(batch: Sequence[Any]) -> Any:
@@ -27,7 +28,7 @@ def collate(batch: Sequence[Any]) -> Any:
 def _collate_with(function: Callable[..., Any], batch: Sequence[Any], **options: Any) -> Any:
     if function is torch_collate.collate_tensor_fn and all(map(_can_stack_in_place, batch)):
         dtype = functools.reduce(torch.promote_types, {sample.dtype for sample in batch})
-        stacked = _C.empty_shared((len(batch), *batch[0].shape), dtype)
+        stacked = _C.empty_shared((len(batch), *batch[0].shape), dtype, CPU, False)
         return torch.stack(tuple(batch), out=stacked)
     collated = function(batch, **options)
     if isinstance(collated, torch.Tensor):
@@ -36,4 +37,9 @@ def _collate_with(function: Callable[..., Any], batch: Sequence[Any], **options:
 
 
 def _can_stack_in_place(sample: object) -> bool:
-    return isinstance(sample, torch.Tensor) and not sample.requires_grad and _C.is_plain(sample)
+    return (
+        isinstance(sample, torch.Tensor)
+        and sample.is_cpu
+        and not sample.requires_grad
+        and _C.is_plain(sample)
+    )

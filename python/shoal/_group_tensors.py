@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shoal._extension import _C
-from shoal._tensors import Shape, as_dtype, as_shape
+from shoal._tensors import CPU, Shape, as_dtype, as_shape
 
 _Result = TypeVar("_Result")
 
@@ -98,7 +98,7 @@ class _Request(NamedTuple):
 
 
 def _allocate(layout: _Request) -> torch.Tensor:
-    return _C.empty_shared(as_shape(layout.shape), as_dtype(layout.dtype))
+    return _C.empty_shared(as_shape(layout.shape), as_dtype(layout.dtype), CPU, False)
 
 
 class _Call:

@@ -16,6 +16,7 @@ import torch
 import torch.multiprocessing  # Registers its reducers.
 
 from shoal._extension import _C
+from shoal._tensors import share_storage
 
 Reduction = tuple[Callable[..., object], tuple[Any, ...]]
 
@@ -74,14 +75,15 @@ def move_if_private(value: torch.Tensor | torch.UntypedStorage) -> None:
             return
         value = value.untyped_storage()
     if value.device.type == "cpu" and not _torch_is_shared(value):
-        _C.share_storage(value)
+        share_storage(value)
 
 
 def _reduce_tensor(tensor: torch.Tensor) -> Reduction:
     if not _C.is_shared(tensor) and threading.current_thread() in moving_threads:
         move_if_private(tensor)
     # What is out of the ordinary takes torch's slower way, which ends in _reduce_storage.
-    sent = None if tensor._backward_hooks else _C.send_tensor(tensor)
+    # Torch can't send device memory that is not its own.
+    sent = None if tensor._backward_hooks and not tensor.is_cuda else _C.send_tensor(tensor)
     if sent is None:
         return _torch_reduce_tensor(tensor)
     _message.note(sent[0])
@@ -108,7 +110,7 @@ def _parameter(*sent: Any) -> torch.nn.Parameter:
     return torch.nn.Parameter(tensor, requires_grad=tensor.requires_grad)
 
 
-def _storage(sent: tuple[bytes, int, int]) -> torch.UntypedStorage:
+def _storage(sent: Any) -> torch.UntypedStorage:
     return _C.receive_storage(sent)
 
 

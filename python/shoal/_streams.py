@@ -2,37 +2,53 @@
 
 import atexit
 import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 
 import torch
 
 from shoal._extension import _C
-from shoal._tensors import AnyTensor, Device, require_cpu, require_dense_cpu, require_tensor
+from shoal._tensors import (
+    CPU,
+    AnyTensor,
+    Device,
+    as_device,
+    require_dense,
+    require_tensor,
+    start_cuda,
+)
 
 
 class Stream:
-    """A queue of work that runs in order on a thread of its own.
+    """A queue of work that runs in order, on a thread of its own or on a GPU.
 
     It is non-blocking: it waits for no other stream, and none waits for it, unless told to. After
     a failure, every later wait for the stream raises. A forked child must make its own streams.
 
     Args:
-        device: Only the CPU, which is the default.
+        device: The CPU, which is the default, or a CUDA device, whose stream is one of torch's.
+        priority: On a GPU, a lower one runs sooner.
     """
 
-    def __init__(self, device: Device = None) -> None:
-        require_cpu(device)
-        self._adopt(_C.Stream.host())
+    def __init__(self, device: Device = None, priority: int = 0) -> None:
+        place = as_device(device)
+        if place == CPU:
+            self._adopt(_C.Stream.host(), None)
+        else:
+            start_cuda()
+            of_torch = torch.Stream(place, priority=priority)
+            self._adopt(_C.Stream.of_torch(of_torch), of_torch)
 
-    def _adopt(self, handle: _C.Stream) -> None:
+    def _adopt(self, handle: _C.Stream, of_torch: torch.Stream | None) -> None:
         self._handle = handle
+        self._torch = of_torch
         _streams[handle.id] = self
 
     @property
     def device(self) -> torch.device:
         """The device that the work runs on."""
-        return torch.device("cpu")
+        return CPU if self._torch is None else self._torch.device
 
     def query(self) -> bool:
         """Returns whether all the work queued so far has ended."""
@@ -58,22 +74,34 @@ class Stream:
         """Holds later work back until the work that `stream` has now has ended."""
         self.wait_event(_require_stream(stream).record_event())
 
+    def __eq__(self, other: object) -> bool:
+        # Torch hands out the streams of a GPU from a pool, so two may be the same.
+        return isinstance(other, Stream) and self._handle.id == other._handle.id
+
+    def __hash__(self) -> int:
+        return self._handle.id
+
     def __repr__(self) -> str:
-        return f"<shoal.Stream {hex(self._handle.id) if self._handle.id else 'default'} on cpu>"
+        name = hex(self._handle.id) if self._handle.id else "default"
+        return f"<shoal.Stream {name} on {self.device}>"
 
 
 class Event:
-    """A point in a stream, complete once the work before it has ended, or if never recorded."""
+    """A point in a stream, complete once the work before it has ended, or if never recorded.
+
+    Where no stream is given, it is the current one of the device of the innermost `stream_guard`,
+    or else of the CPU.
+    """
 
     def __init__(self) -> None:
         self._handle = _C.Event()
 
     def record(self, stream: Stream | None = None) -> None:
-        """Moves the event to the end of `stream`, by default the current one."""
+        """Moves the event to the end of `stream`."""
         self._handle = _or_current(stream)._handle.record()
 
     def wait(self, stream: Stream | None = None) -> None:
-        """Holds back the later work of `stream`, by default the current one, until complete."""
+        """Holds back the later work of `stream` until the event is complete."""
         _or_current(stream).wait_event(self)
 
     def query(self) -> bool:
@@ -92,14 +120,20 @@ _streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary
 def current_stream(device: Device = None) -> Stream:
     """Returns this thread's current stream.
 
-    Outside any `stream_guard` it is the default stream, whose work runs at once on the caller.
+    On the CPU, outside any `stream_guard`, it is the default stream, whose work runs at once on the
+    caller. On a GPU it is torch's current stream.
     """
-    require_cpu(device)
-    handle = _C.current_stream()
+    place = as_device(device)
+    if place == CPU:
+        of_torch, handle = None, _C.current_stream()
+    else:
+        start_cuda()
+        of_torch = _C.current_torch_stream(place)
+        handle = _C.Stream.of_torch(of_torch)
     stream = _streams.get(handle.id)
     if stream is None:
         stream = Stream.__new__(Stream)
-        stream._adopt(handle)
+        stream._adopt(handle, of_torch)
     return stream
 
 
@@ -107,7 +141,7 @@ def stream_guard(stream: Stream | None) -> contextlib.AbstractContextManager[Non
     """Returns a context in which `stream` is this thread's current stream. None changes nothing.
 
     `copy_` runs on the current stream, and a collective starts after its earlier work. Torch's own
-    CPU operations always run at once.
+    CPU operations always run at once, and its CUDA operations on the stream.
     """
     return contextlib.nullcontext() if stream is None else _made_current(_require_stream(stream))
 
@@ -116,39 +150,63 @@ def record_stream(tensor: torch.Tensor, stream: Stream) -> None:
     """Says that `stream` uses the tensor's memory.
 
     When the tensor is freed, no process reuses that memory until the work that the stream had by
-    then has ended. It may have come from another process. Does nothing for memory not Shoal's.
+    then has ended. It may have come from another process. Other memory is left alone, but that
+    torch's allocator is told of a CUDA tensor and stream.
     """
     require_tensor(tensor)
     _C.record_stream(tensor, _require_stream(stream)._handle)
+    if stream._torch is not None and tensor.is_cuda and _C.is_plain(tensor):
+        tensor.record_stream(stream._torch)
 
 
 def copy_(destination: AnyTensor, source: torch.Tensor) -> AnyTensor:
-    """Copies between dense CPU tensors on the current stream, and returns `destination`.
+    """Copies between dense tensors on the current stream, and returns `destination`.
 
+    If either is on a GPU, that is the stream of the GPU.
     It converts and broadcasts like `Tensor.copy_`, but autograd does not see it. Until the stream
     has passed it, either tensor may be dropped, but must not be changed or resized.
     """
-    require_dense_cpu(destination)
-    require_dense_cpu(source)
+    require_dense(destination)
+    require_dense(source)
     expanded = source.detach().expand(destination.shape)
-    if _C.current_stream().id == 0:
+    if destination.is_cuda or source.is_cuda:
+        destination.detach().copy_(expanded, non_blocking=True)
+        for device in {tensor.device for tensor in (destination, source) if tensor.is_cuda}:
+            record_stream(destination, current_stream(device))
+            record_stream(source, current_stream(device))
+    elif _C.current_stream().id == 0:
         destination.detach().copy_(expanded)
     else:
         _C.enqueue_copy(destination, expanded)
     return destination
 
 
+def default_follows_current(device: torch.device) -> None:
+    """Holds a GPU's default stream back until its current one has done the work that it has."""
+    _C.Stream.cuda_default(device.index).wait(current_stream(device)._handle.record())
+
+
+class _Innermost(threading.local):
+    device = CPU
+
+
+_innermost = _Innermost()
+
+
 @contextlib.contextmanager
 def _made_current(stream: Stream) -> Iterator[None]:
-    previous = _C.exchange_current_stream(stream._handle)
-    try:
+    with contextlib.ExitStack() as undo:
+        if stream._torch is None:
+            undo.callback(_C.exchange_current_stream, _C.exchange_current_stream(stream._handle))
+        else:
+            undo.callback(_C.exchange_torch_stream, _C.exchange_torch_stream(stream._torch))
+        undo.callback(setattr, _innermost, "device", _innermost.device)
+        _innermost.device = stream.device
         yield
-    finally:
-        _C.exchange_current_stream(previous)
 
 
 def _or_current(stream: Stream | None) -> Stream:
-    return current_stream() if stream is None else _require_stream(stream)
+    return current_stream(_innermost.device) if stream is None else _require_stream(stream)
 
 
 def _require_stream(stream: object) -> Stream:

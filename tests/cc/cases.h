@@ -40,6 +40,9 @@ class Case {
 
   const Collective& collective() const { return collective_; }
 
+  // All of its buffers lie in this.
+  absl::Span<float> memory() const { return {memory_, before_.size()}; }
+
   // The outputs have exactly the right bits, and all else is as it was, guard elements included.
   ::testing::AssertionResult Right() const { return Holds(after_); }
   ::testing::AssertionResult Unchanged() const { return Holds(before_); }

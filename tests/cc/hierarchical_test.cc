@@ -88,9 +88,11 @@ std::vector<std::byte> Operands(DType dtype, size_t count, int rank) {
   using enum DType;
   if (dtype == kFloat32 || dtype == kComplex64) fill([](float v) { return v; });
   if (dtype == kFloat64 || dtype == kComplex128) fill([](float v) { return double{v}; });
-  if (dtype == kBFloat16) fill([&](float v) { return uint16_t(bits(v) >> 16); });
+  if (dtype == kBFloat16) fill([&](float v) { return static_cast<uint16_t>(bits(v) >> 16); });
   if (dtype == kFloat16) {
-    fill([&](float v) { return uint16_t((bits(v) >> 16 & 0xc000) | (bits(v) >> 13 & 0x3fff)); });
+    fill([&](float v) {
+      return static_cast<uint16_t>((bits(v) >> 16 & 0xc000) | (bits(v) >> 13 & 0x3fff));
+    });
   }
   return bytes;
 }
@@ -144,8 +146,8 @@ TEST(AcrossMachines, EveryHalfPrecisionValueRoundsAsOnOneMachine) {
   RunAcross("aaab", [](ProcessGroup& group) {
     std::vector<std::vector<std::byte>> operands(4, std::vector<std::byte>(2 << 18));
     for (uint32_t i = 0; i < 1 << 18; ++i) {
-      const std::array<uint16_t, 4> codes = {uint16_t(i), 0x8000, 0x8000,
-                                             uint16_t(i + (i >> 16) * 0x3c01)};
+      const std::array<uint16_t, 4> codes = {static_cast<uint16_t>(i), 0x8000, 0x8000,
+                                             static_cast<uint16_t>(i + (i >> 16) * 0x3c01)};
       for (int rank = 0; rank < 4; ++rank) std::memcpy(&operands[rank][2 * i], &codes[rank], 2);
     }
     std::fesetround(FE_UPWARD);

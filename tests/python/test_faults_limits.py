@@ -297,7 +297,11 @@ def test_257_ranks_on_one_machine_are_refused():
         store, hour = dist.HashStore(), timedelta(hours=1)
         create = shoal._C.Backend.create  # As threads, which start much sooner than processes.
         with ThreadPoolExecutor(257) as pool:
-            return list(pool.map(lambda r: error_of(create, store, r, 257, hour, []), range(257)))
+            return list(
+                pool.map(
+                    lambda r: error_of(create, store, r, 257, hour, [], False, None), range(257)
+                )
+            )
 
     for error in run_processes(1, body)[0]:
         assert "at most 256 ranks on one machine" in error

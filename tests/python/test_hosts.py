@@ -377,3 +377,20 @@ def test_ddp_and_fsdp2_train_under_torchrun():
                 launcher.terminate()
     assert [launcher.returncode for launcher in launchers] == [0, 0]
     assert "".join(outputs).count("trained by hierarchical") == 3
+
+
+@pytest.mark.parametrize("count", [8, 900_000])
+@pytest.mark.parametrize("operation", ["all_reduce", "all_to_all"])
+def test_shared_outputs_that_overlap_fail_every_host_and_change_nothing(operation, count):
+    def body(rank, _):
+        both = shoal.shared_tensor(2 * count).fill_(1)
+        dist.barrier()
+        with pytest.raises(dist.DistBackendError, match="would overlap"):
+            if operation == "all_reduce":
+                dist.all_reduce(both[count // 2 * (rank == 1) :][:count])
+            else:
+                output = both[:count] if rank < 2 else torch.ones(count)
+                dist.all_to_all_single(output, torch.zeros(count))
+        assert both.eq(1).all()
+
+    run_across((0, 0, 1, 1), body)

@@ -39,8 +39,8 @@ def test_empty_is_like_torchs(size, dtype):
 
 
 def test_bad_arguments_raise():
-    with pytest.raises(ValueError, match="CPU only, not 'cuda:0'"):
-        shoal.empty(1, device="cuda:0")
+    with pytest.raises(ValueError, match="CPU or CUDA, not 'meta'"):
+        shoal.empty(1, device="meta")
     with pytest.raises(RuntimeError, match="negative"):
         shoal.empty(-1)
     with pytest.raises(RuntimeError, match="overflow"):

@@ -41,8 +41,8 @@ def test_wrong_arguments_raise():
             shoal.stream_guard(wrong)
         with pytest.raises(TypeError, match="shoal.Stream"):
             shoal.record_stream(torch.ones(1), wrong)
-    with pytest.raises(ValueError, match="CPU only"):
-        shoal.Stream("cuda")
+    with pytest.raises(ValueError, match="CPU or CUDA"):
+        shoal.Stream("meta")
     with shoal.stream_guard(shoal.Stream()):
         with pytest.raises(RuntimeError, match="size"):
             shoal.copy_(torch.empty(3), torch.ones(4))

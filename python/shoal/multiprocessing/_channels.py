@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from shoal._pickling import Reduction, move_if_private, moves, moving_threads
+from shoal._streams import default_follows_current
 
 if TYPE_CHECKING:
     _Queue = multiprocessing.queues.Queue[Any]
@@ -99,3 +100,5 @@ def _move_contents(root: object) -> None:
                 pending.extend(items)
         elif isinstance(value, torch.Tensor):
             move_if_private(value)
+            if value.is_cuda:
+                default_follows_current(value.device)  # The feeder's stream is the default one.

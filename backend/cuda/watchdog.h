@@ -1,0 +1,68 @@
+#ifndef SHOAL_BACKEND_CUDA_WATCHDOG_H_
+#define SHOAL_BACKEND_CUDA_WATCHDOG_H_
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "backend/cuda/routes.h"
+#include "backend/engine.h"
+#include "base/deadline.h"
+#include "stream/event.h"
+
+namespace shoal {
+
+// Ends the work on a group's GPU stream when it never would: after a failure on any rank, an error
+// of NCCL's, a peer's death or the timeout. Thread-safe.
+class Watchdog : public std::enable_shared_from_this<Watchdog> {
+ public:
+  // Both must live until Stop.
+  Watchdog(Engine& host, GpuRoutes& routes) : host_(&host), routes_(&routes) {}
+
+  absl::Status Start();
+
+  // Must be called, after the stream's work has ended.
+  void Stop();
+
+  // Watches over what has just been queued, which needs `peers`. The event is that of its end, and
+  // synchronizing with it also gives Check's result.
+  Event Watch(std::string name, std::vector<int> peers, Duration timeout);
+
+  // The group's failure, with any that the GPU has just met.
+  absl::Status Check();
+
+ private:
+  struct Pending {
+    Event end;
+    std::string name;
+    std::vector<int> peers;
+    Duration timeout;
+    std::optional<Deadline> deadline;  // These start once it is the oldest.
+    std::optional<Deadline> grace;
+    absl::Status absence;  // Of a peer, at the last look.
+  };
+
+  void Serve();
+
+  // These need the lock.
+  absl::Status CheckLocked();
+  absl::Status CheckOldest();
+
+  std::mutex mutex_;
+  std::condition_variable stop_;
+  Engine* host_;  // Null once stopped.
+  GpuRoutes* routes_;
+  std::deque<Pending> pending_;
+  absl::Status failure_;
+  std::thread thread_;
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_CUDA_WATCHDOG_H_

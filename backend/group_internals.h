@@ -1,0 +1,17 @@
+#ifndef SHOAL_BACKEND_GROUP_INTERNALS_H_
+#define SHOAL_BACKEND_GROUP_INTERNALS_H_
+
+#include "backend/engine.h"
+#include "backend/process_group.h"
+
+namespace shoal {
+
+// What Shoal's own layers above a group may know of it, and users may not.
+struct GroupInternals {
+  // Not for a forked child.
+  static Engine& EngineOf(const ProcessGroup& group) { return *group.engine_; }
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_BACKEND_GROUP_INTERNALS_H_

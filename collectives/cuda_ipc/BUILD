@@ -1,0 +1,71 @@
+load("@cuda//:toolkit.bzl", "CUDA_HOME")
+load("//tools:rules.bzl", "shoal_library")
+
+package(default_visibility = [
+    "//backend:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+genrule(
+    name = "embedded_kernel",
+    srcs = [
+        "kernel.cu",
+        "kernel.h",
+        "layout.h",
+    ],
+    outs = ["image.cc"],
+    cmd = "bash $(location embed_kernel.sh) '{}' $(location kernel.cu) > $@".format(CUDA_HOME),
+    tools = ["embed_kernel.sh"],
+)
+
+shoal_library(
+    name = "image",
+    srcs = ["image.cc"],
+    hdrs = ["image.h"],
+)
+
+shoal_library(
+    name = "kernel",
+    hdrs = ["kernel.h"],
+    deps = [":layout"],
+)
+
+shoal_library(
+    name = "launcher",
+    srcs = ["launcher.cc"],
+    hdrs = ["launcher.h"],
+    deps = [
+        ":image",
+        ":layout",
+        "//allocator",
+        "//allocator:block",
+        "//allocator:segment",
+        "//base:status",
+        "//base:wire",
+        "//collectives:call",
+        "//cuda:gpu",
+        "//ipc:shared_memory",
+        "//rendezvous",
+        "//stream",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "layout",
+    hdrs = ["layout.h"],
+)
+
+shoal_library(
+    name = "self_check",
+    srcs = ["self_check.cc"],
+    hdrs = ["self_check.h"],
+    deps = [
+        ":launcher",
+        "//allocator",
+        "//base:status",
+        "//stream",
+        "//stream:copy",
+        "@absl",
+    ],
+)

@@ -1,0 +1,164 @@
+#include "collectives/nccl/calls.h"
+
+#include <optional>
+#include <vector>
+
+#include "allocator/allocator.h"
+#include "base/status.h"
+#include "stream/copy.h"
+
+namespace shoal::nccl {
+namespace {
+
+std::optional<Type> TypeOf(DType dtype) {
+  // clang-format off
+  switch (dtype) {
+    case DType::kInt8: return kInt8;
+    case DType::kUint8: return kUint8;
+    case DType::kInt32: return kInt32;
+    case DType::kUint32: return kUint32;
+    case DType::kInt64: return kInt64;
+    case DType::kUint64: return kUint64;
+    case DType::kFloat16: return kFloat16;
+    case DType::kFloat32: return kFloat32;
+    case DType::kFloat64: return kFloat64;
+    case DType::kBFloat16: return kBFloat16;
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
+std::optional<Op> OpOf(ReduceOp op, Type type) {
+  // clang-format off
+  switch (op) {
+    case ReduceOp::kSum: return kSum;
+    case ReduceOp::kProduct: return kProduct;
+    case ReduceOp::kMax: return kMax;
+    case ReduceOp::kMin: return kMin;
+    // NCCL's mean of integers divides a sum that has wrapped.
+    case ReduceOp::kAvg: return type >= kFloat16 ? std::optional(kAvg) : std::nullopt;
+    default: return std::nullopt;
+  }
+  // clang-format on
+}
+
+// NCCL works in place only where a rank's own part is both the input and the output.
+bool Tangled(const Call& call) {
+  if (call.traits().uniform()) return false;
+  const int own = call.rank();
+  for (int to = 0; to < call.size(); ++to) {
+    if (to != own && !call.traits().input_per_rank) continue;
+    for (int from = 0; from < call.size(); ++from) {
+      if ((from != own && !call.traits().output_per_rank) || (to == own && from == own)) continue;
+      if (Overlap(call.InputFor(to), call.OutputFrom(from))) return true;
+    }
+  }
+  return false;
+}
+
+bool Failed(int code) { return code != 0 && code != kInProgress; }
+
+int Reduce(const Functions& nccl, ncclComm* comm, const Call& call, Fit fit, CUstream_st* stream) {
+  const Type type = TypeOf(call.dtype()).value();
+  const Op op = OpOf(call.collective().reduction.op, type).value();
+  const size_t count = call.longest() / SizeOf(call.dtype());
+  std::byte* const output = call.OutputFrom(0).data();
+  const Operation operation = call.collective().operation;
+  if (operation == Operation::kAllReduce) {
+    return nccl.ncclAllReduce(call.InputFor(0).data(), output, count, type, op, comm, stream);
+  }
+  if (operation == Operation::kReduceScatter && fit == Fit::kDirect) {
+    return nccl.ncclReduceScatter(call.InputFor(0).data(), output, count, type, op, comm, stream);
+  }
+  for (int root = 0; root < call.size(); ++root) {
+    const Bytes part = call.InputFor(root);
+    if (part.empty()) continue;
+    const int code =
+        nccl.ncclReduce(part.data(), root == call.rank() ? output : nullptr,
+                        part.size() / SizeOf(call.dtype()), type, op, root, comm, stream);
+    if (Failed(code)) return code;
+  }
+  return 0;
+}
+
+absl::Status QueueByPairs(Connection& connection, const Call& call, const Stream& stream,
+                          Connection::Look look) {
+  std::vector<Message> sends;
+  std::vector<Message> receives;
+  for (int peer = 0; peer < call.size(); ++peer) {
+    const Bytes input = call.InputFor(peer);
+    const Bytes output = call.OutputFrom(peer);
+    if (peer != call.rank()) {
+      sends.push_back({input, peer});
+      receives.push_back({output, peer});
+    } else if (!input.empty() && !output.empty() && input.data() != output.data()) {
+      SHOAL_RETURN_IF_ERROR(Copy(output.data(), input.data(), input.size(), stream));
+    }
+  }
+  return Queue(connection, sends, receives, stream, look);
+}
+
+}  // namespace
+
+Fit FitOf(const Call& call) {
+  const Collective& collective = call.collective();
+  if (call.traits().reduces) {
+    const std::optional<Type> type = TypeOf(call.dtype());
+    if (!type || !OpOf(collective.reduction.op, *type)) return Fit::kNone;
+  }
+  if (Tangled(call)) return Fit::kNone;
+  return collective.input.listed || collective.output.listed ? Fit::kByParts : Fit::kDirect;
+}
+
+absl::Status Queue(Connection& connection, const Call& call, Fit fit, const Stream& stream,
+                   Connection::Look look) {
+  const Operation operation = call.collective().operation;
+  CUstream_st* const handle = stream.cuda_handle();
+  const int own = call.rank();
+  if (operation == Operation::kBarrier) {
+    SHOAL_ASSIGN_OR_RETURN(const BlockRef byte, Allocate(1, Memory::OnGpu(stream.gpu())));
+    RecordStream(byte->data, stream);
+    const auto reduce = [&](const Functions& nccl, ncclComm* comm) {
+      return nccl.ncclAllReduce(byte->data, byte->data, 1, kUint8, kMax, comm, handle);
+    };
+    return connection.Queue(reduce, look);
+  }
+  const bool gathers = operation == Operation::kAllGather && fit == Fit::kDirect;
+  if (!call.traits().reduces && operation != Operation::kBroadcast && !gathers) {
+    return QueueByPairs(connection, call, stream, look);
+  }
+  if (call.longest() == 0) return absl::OkStatus();  // Which it then is on every rank.
+  const auto calls = [&](const Functions& nccl, ncclComm* comm) {
+    if (call.traits().reduces) return Reduce(nccl, comm, call, fit, handle);
+    if (gathers) {
+      return nccl.ncclAllGather(call.InputFor(own).data(), call.OutputFrom(0).data(),
+                                call.longest(), kUint8, comm, handle);
+    }
+    const int root = call.collective().root;
+    std::byte* const output = call.OutputFrom(root).data();
+    return nccl.ncclBroadcast(own == root ? call.InputFor(own).data() : output, output,
+                              call.longest(), kUint8, root, comm, handle);
+  };
+  return connection.Queue(calls, look);
+}
+
+absl::Status Queue(Connection& connection, absl::Span<const Message> sends,
+                   absl::Span<const Message> receives, const Stream& stream,
+                   Connection::Look look) {
+  const auto calls = [&](const Functions& nccl, ncclComm* comm) {
+    const auto post = [&](auto function, absl::Span<const Message> messages) {
+      for (const auto& [buffer, peer] : messages) {
+        if (buffer.count == 0) continue;
+        const int code =
+            function(buffer.data, buffer.bytes(), kUint8, peer, comm, stream.cuda_handle());
+        if (Failed(code)) return code;
+      }
+      return 0;
+    };
+    const int code = post(nccl.ncclSend, sends);
+    return code != 0 ? code : post(nccl.ncclRecv, receives);
+  };
+  return connection.Queue(calls, look);
+}
+
+}  // namespace shoal::nccl

@@ -1,0 +1,112 @@
+#include "collectives/nccl/connection.h"
+
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "base/wire.h"
+
+namespace shoal::nccl {
+namespace {
+
+constexpr Duration kPollInterval = std::chrono::microseconds(50);
+constexpr Duration kClosingGrace = std::chrono::seconds(2);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(Rendezvous& rendezvous,
+                                                               const cuda::Gpu& gpu, Look look) {
+  std::unique_ptr<Connection> self;
+  UniqueId id = {};
+  const auto announce = [&]() -> absl::StatusOr<std::string> {
+    SHOAL_ASSIGN_OR_RETURN(const Functions nccl, Load());
+    self.reset(new Connection(nccl, gpu));
+    if (rendezvous.rank() != 0) return "";
+    SHOAL_RETURN_IF_ERROR(self->Call([&] { return nccl.ncclGetUniqueId(&id); }));
+    return Encode(id);
+  };
+  SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> ids, rendezvous.AllGather(announce()));
+  if (!Decode(ids[0], id)) {
+    return absl::DataLossError(rendezvous.names()[0] + " wrote a damaged message");
+  }
+  Config config;
+  const auto begin = [&] {
+    return self->nccl_.ncclCommInitRankConfig(&self->comm_, rendezvous.size(), id,
+                                              rendezvous.rank(), &config);
+  };
+  SHOAL_RETURN_IF_ERROR(self->Finish(self->Call(begin), look));
+  return self;
+}
+
+Connection::~Connection() {
+  if (comm_ == nullptr) return;
+  const Deadline deadline = Deadline::After(kClosingGrace);
+  const auto look = [&] { return deadline.Expired() ? absl::AbortedError("") : absl::OkStatus(); };
+  if (Finish(Call([&] { return nccl_.ncclCommFinalize(comm_); }), look).ok()) {
+    Call([&] { return nccl_.ncclCommDestroy(comm_); }).IgnoreError();
+  }
+}
+
+absl::Status Connection::Queue(absl::FunctionRef<int(const Functions&, ncclComm*)> calls,
+                               Look look) {
+  const auto group = [&] {
+    if (const int code = nccl_.ncclGroupStart(); code != 0) return code;
+    const int code = calls(nccl_, comm_);
+    const int ended = nccl_.ncclGroupEnd();  // Also after an error, to close the group.
+    return code != 0 && code != kInProgress ? code : ended;
+  };
+  return Finish(Call(group), look);
+}
+
+absl::Status Connection::failure() {
+  absl::Status status = Poll();
+  return absl::IsDeadlineExceeded(status) ? absl::OkStatus() : status;
+}
+
+void Connection::Abort(absl::string_view reason) {
+  const std::lock_guard lock(mutex_);
+  aborted_.Update(absl::AbortedError(reason));
+  if (comm_ == nullptr) return;
+  const auto abort = [&] {
+    nccl_.ncclCommAbort(std::exchange(comm_, nullptr));
+    return absl::OkStatus();
+  };
+  gpu_.Within(abort).IgnoreError();
+}
+
+absl::Status Connection::Call(absl::FunctionRef<int()> call) {
+  const std::lock_guard lock(mutex_);
+  SHOAL_RETURN_IF_ERROR(aborted_);
+  return gpu_.Within([&] {
+    const int code = call();
+    if (code == 0) return absl::OkStatus();
+    if (code == kInProgress) return absl::DeadlineExceededError("");
+    return absl::InternalError(absl::StrCat("NCCL failed: ", nccl_.ncclGetErrorString(code), ". ",
+                                            nccl_.ncclGetLastError(nullptr)));
+  });
+}
+
+absl::Status Connection::Poll() {
+  return Call([&] {
+    int state = 0;
+    const int code = nccl_.ncclCommGetAsyncError(comm_, &state);
+    return code != 0 ? code : state;
+  });
+}
+
+absl::Status Connection::Finish(absl::Status begun, Look look) {
+  // A call may succeed at once and still leave the communicator busy.
+  absl::Status status = begun.ok() ? Poll() : std::move(begun);
+  while (absl::IsDeadlineExceeded(status)) {
+    if (status = look(); !status.ok()) break;
+    std::this_thread::sleep_for(kPollInterval);
+    status = Poll();
+  }
+  if (!status.ok()) Abort(status.message());
+  return status;
+}
+
+}  // namespace shoal::nccl

@@ -1,0 +1,45 @@
+#include "collectives/overlap.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace shoal {
+namespace {
+
+Extent PartOf(Extent extent, bool per_rank, int rank, int size) {
+  if (per_rank) {
+    extent.bytes /= size;
+    extent.placement.offset += rank * extent.bytes;
+  }
+  return extent;
+}
+
+}  // namespace
+
+absl::Status CheckOverlap(const Call& call, const RankNames& names,
+                          absl::FunctionRef<const Extents*(int)> of) {
+  const OperationTraits& traits = call.traits();
+  const int size = call.size();
+  for (int writer = 0; writer < size; ++writer) {
+    const Extents* own = of(writer);
+    if (own == nullptr || own->output.bytes == 0) continue;
+    for (int other = 0; other < size; ++other) {
+      const Extents* theirs = other == writer ? nullptr : of(other);
+      if (theirs == nullptr) continue;
+      const bool outputs_clash = Intersect(own->output, theirs->output) &&
+                                 (traits.input_per_rank || !Coincide(own->output, theirs->output));
+      const bool input_clashes =
+          Intersect(own->output, theirs->input) &&
+          (call.collective().operation == Operation::kAllToAll ||
+           !Coincide(PartOf(own->output, traits.output_per_rank, other, size),
+                     PartOf(theirs->input, traits.input_per_rank, writer, size)));
+      if (!outputs_clash && !input_clashes) continue;
+      return absl::FailedPreconditionError(absl::StrCat(
+          "the output of ", names[writer], " would overlap the ",
+          outputs_clash ? "output" : "input", " of ", names[other],
+          " in shared memory, with other values. Pass separate memory, or the very same"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shoal
