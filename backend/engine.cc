@@ -44,7 +44,16 @@ Engine::Engine(Joined joined, int rank, RankNames names, Duration timeout)
       timeout_(timeout),
       communicator_(std::move(joined.communicator)) {}
 
+[[gnu::flatten]] absl::Status Engine::Run(const Collective& collective) {
+  return RunNowOrInTurn([&](const auto& run) { return run(collective); });
+}
+
 absl::Status Engine::Run(absl::FunctionRef<absl::Status(Runner)> batch) {
+  return RunNowOrInTurn(batch);
+}
+
+template <typename Batch>
+absl::Status Engine::RunNowOrInTurn(const Batch& batch) {
   if (sequencer_.TryBeginTurn()) [[likely]] {
     absl::Status status = RunBatch(batch, PendingWork());
     sequencer_.EndTurn();
@@ -54,7 +63,7 @@ absl::Status Engine::Run(absl::FunctionRef<absl::Status(Runner)> batch) {
   return Start(batch).Wait();
 }
 
-Work Engine::Start(std::function<absl::Status(Runner)> batch) {
+[[gnu::noinline]] Work Engine::Start(std::function<absl::Status(Runner)> batch) {
   if (communicator() == nullptr) return Work::Finished(ShutDownError());
   auto completion = std::make_shared<Completion>();
   const absl::Status status =
@@ -66,8 +75,8 @@ Work Engine::Start(std::function<absl::Status(Runner)> batch) {
   return Work::Finished(status);
 }
 
-absl::Status Engine::RunBatch(absl::FunctionRef<absl::Status(Runner)> batch,
-                              const std::optional<Event>& earlier_work) {
+template <typename Batch>
+absl::Status Engine::RunBatch(const Batch& batch, const std::optional<Event>& earlier_work) {
   if (communicator_ == nullptr) [[unlikely]] {
     return ShutDownError();
   }
@@ -76,7 +85,7 @@ absl::Status Engine::RunBatch(absl::FunctionRef<absl::Status(Runner)> batch,
   if (status.ok()) {
     status = batch([&](const Collective& collective) {
       absl::Status result = RunCollective(collective);
-      refused = absl::IsInvalidArgument(result);
+      refused = !result.ok() && absl::IsInvalidArgument(result);
       return result;
     });
   }
@@ -94,14 +103,19 @@ absl::Status Engine::RunCollective(const Collective& collective) {
     traffic_.Count(collective.operation, *route, call.passed_bytes());
     return absl::OkStatus();
   }
+  return Explain(call, number, route.status());
+}
+
+[[gnu::cold, gnu::noinline]] absl::Status Engine::Explain(const Call& call, uint64_t number,
+                                                          const absl::Status& error) {
   const std::string name = absl::StrCat(call.traits().name, " (call ", number, ")");
   if (!failed_call_.ok()) return Annotate(name + ": the group failed earlier", failed_call_);
-  absl::Status status = Annotate(name, route.status());
+  absl::Status status = Annotate(name, error);
   if (!communicator_->failure().ok()) failed_call_ = status;
   return status;
 }
 
-absl::Status Engine::AwaitEvent(const Event& event) {
+[[gnu::noinline]] absl::Status Engine::AwaitEvent(const Event& event) {
   const Deadline deadline = Deadline::After(timeout());
   while (true) {
     const absl::Status status =
@@ -158,7 +172,7 @@ void Engine::Hurry(const Transfer& transfer) {
   }
 }
 
-void Engine::Abort(const absl::Status& cause) {
+[[gnu::noinline]] void Engine::Abort(const absl::Status& cause) {
   if (const std::shared_ptr<Communicator> route = communicator()) {
     route->Abort(absl::AbortedError(absl::StrCat(names_[rank_], ": ", cause.message())));
   }

@@ -45,6 +45,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
   const TrafficCounter& traffic() const { return traffic_; }
 
+  absl::Status Run(const Collective& collective);
   absl::Status Run(absl::FunctionRef<absl::Status(Runner)> batch);
   Work Start(std::function<absl::Status(Runner)> batch);
   Work Post(Operation operation, Buffer buffer, int peer, int64_t tag);
@@ -64,10 +65,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void Shutdown(Deadline deadline);
 
  private:
+  template <typename Batch>
+  absl::Status RunNowOrInTurn(const Batch& batch);
+
   // These need the turn.
-  absl::Status RunBatch(absl::FunctionRef<absl::Status(Runner)> batch,
-                        const std::optional<Event>& earlier_work);
+  template <typename Batch>
+  absl::Status RunBatch(const Batch& batch, const std::optional<Event>& earlier_work);
   absl::Status RunCollective(const Collective& collective);
+  absl::Status Explain(const Call& call, uint64_t number, const absl::Status& error);
 
   absl::Status AwaitEvent(const Event& event);
 

@@ -77,7 +77,7 @@ ProcessGroup::~ProcessGroup() {
 }
 
 absl::Status ProcessGroup::Run(const Collective& collective) {
-  return RunBatch([&](Runner run) { return run(collective); });
+  return stamp_.inherited() ? InheritedGroupError() : engine_->Run(collective);
 }
 
 Work ProcessGroup::Start(const Collective& collective) {

@@ -4,16 +4,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "base/status.h"
-#include "collectives/reduce/reduce.h"
 
 namespace shoal {
 namespace {
 
-// Out of line, so that the checks that pass stay small.
-template <typename... Words>
-[[gnu::cold, gnu::noinline]] absl::Status Invalid(Words... words) {
-  return absl::InvalidArgumentError(absl::StrCat(words...));
+bool Describable(const Buffer& buffer) {
+  constexpr size_t kMostElements = size_t{1} << 56;  // So that no size in bytes overflows.
+  return static_cast<int>(buffer.dtype) < kDTypeCount && buffer.count <= kMostElements &&
+         (buffer.data != nullptr || buffer.count == 0);
 }
 
 // "1024", or "[3, 0, 5]".
@@ -26,105 +24,129 @@ std::string Counts(const Parts& parts) {
 }  // namespace
 
 absl::Status CheckBuffer(const Buffer& buffer) {
-  constexpr size_t kMostElements = size_t{1} << 56;  // So that no size in bytes overflows.
-  if (static_cast<int>(buffer.dtype) >= kDTypeCount) return Invalid("the dtype is unknown");
-  if (buffer.count > kMostElements) return Invalid("no buffer has ", buffer.count, " elements");
-  if (buffer.data == nullptr && buffer.count > 0) return Invalid("a buffer's pointer is null");
-  return absl::OkStatus();
+  if (Describable(buffer)) return absl::OkStatus();
+  if (static_cast<int>(buffer.dtype) >= kDTypeCount) {
+    return absl::InvalidArgumentError("the dtype is unknown");
+  }
+  if (buffer.data == nullptr) return absl::InvalidArgumentError("a buffer's pointer is null");
+  return absl::InvalidArgumentError(absl::StrCat("no buffer has ", buffer.count, " elements"));
+}
+
+// Out of line, so that the checks that pass stay small.
+[[gnu::cold, gnu::noinline]] bool Call::RefuseWith(const absl::Status& refusal) {
+  refusal_ = refusal;
+  input_ = output_ = {};
+  longest_ = 0;
+  return false;
+}
+
+template <typename... Words>
+[[gnu::cold, gnu::noinline]] bool Call::Refuse(Words... words) {
+  return RefuseWith(absl::InvalidArgumentError(absl::StrCat(words...)));
 }
 
 [[gnu::flatten]] Call::Call(const Collective& collective, int rank, int size, Duration timeout)
-    : collective_(collective), rank_(rank), size_(size), timeout_(timeout) {
-  refusal_ = Check();
-  if (!refusal_.ok()) [[unlikely]] {
-    input_ = output_ = {};
-    longest_ = 0;
-  }
+    : collective_(collective),
+      traits_(TraitsOf(collective.operation)),
+      rank_(rank),
+      size_(size),
+      timeout_(timeout) {
+  Check();
 }
 
-absl::Status Call::Check() {
+bool Call::Check() {
   const Collective& c = collective_;
-  SHOAL_RETURN_IF_ERROR(c.refusal);
-  if (c.operation == Operation::kBarrier) return absl::OkStatus();
-  if (c.operation > Operation::kBarrier) return Invalid(NameOf(c.operation), " is no collective");
-  if (traits().rooted() && (c.root < 0 || c.root >= size_)) {
-    return Invalid("the root is ", c.root, ", but the group has ", size_, " ranks");
+  const OperationTraits traits = traits_;
+  if (!c.refusal.ok()) return RefuseWith(c.refusal);
+  if (c.operation == Operation::kBarrier) return true;
+  if (c.operation > Operation::kBarrier) return Refuse(traits.name, " is no collective");
+  if (traits.rooted() && (c.root < 0 || c.root >= size_)) {
+    return Refuse("the root is ", c.root, ", but the group has ", size_, " ranks");
   }
 
-  const absl::Span<const Buffer> own = (Gives(rank_) ? c.input : c.output).buffers();
+  const bool gives = Gives(rank_);
+  const bool takes = Takes(rank_);
+  const absl::Span<const Buffer> own = (gives ? c.input : c.output).buffers();
   if (!own.empty()) dtype_ = own.front().dtype;
-  if (Gives(rank_)) SHOAL_RETURN_IF_ERROR(Bind("input", c.input, traits().input_per_rank, input_));
-  if (Takes(rank_)) {
-    SHOAL_RETURN_IF_ERROR(Bind("output", c.output, traits().output_per_rank, output_));
-  }
-  if (traits().reduces) {
-    if (static_cast<int>(c.reduction.op) >= kReduceOpCount) return Invalid("the op is unknown");
-    if (FindReduceKernel(dtype_, c.reduction.op) == nullptr) {
-      return Invalid(NameOf(c.reduction.op), " is not defined for ", NameOf(dtype_));
+  if (gives && !Bind("input", c.input, traits.input_per_rank, input_)) return false;
+  if (takes && !Bind("output", c.output, traits.output_per_rank, output_)) return false;
+  if (traits.reduces) {
+    if (static_cast<int>(c.reduction.op) >= kReduceOpCount) return Refuse("the op is unknown");
+    kernel_ = FindReduceKernel(dtype_, c.reduction.op);
+    if (kernel_ == nullptr) {
+      return Refuse(NameOf(c.reduction.op), " is not defined for ", NameOf(dtype_));
     }
   }
-  if (!Gives(rank_) || !Takes(rank_)) return absl::OkStatus();
-  if (InputFor(rank_).size() != OutputFrom(rank_).size()) {
-    return Invalid("this rank's own part has ", InputFor(rank_).size() / SizeOf(dtype_),
-                   " elements in the input but ", OutputFrom(rank_).size() / SizeOf(dtype_),
-                   " in the output");
+  if (!gives || !takes) return true;
+  const size_t given = input_.Part(rank_).size();
+  const size_t taken = output_.Part(rank_).size();
+  if (given != taken) {
+    return Refuse("this rank's own part has ", given / SizeOf(dtype_),
+                  " elements in the input but ", taken / SizeOf(dtype_), " in the output");
   }
   return CheckOverlap();
 }
 
-absl::Status Call::Bind(const char* role, const Parts& parts, bool per_rank, Side& side) {
-  for (const Buffer& buffer : parts.buffers()) {
-    SHOAL_RETURN_IF_ERROR(CheckBuffer(buffer));
-    if (buffer.dtype != dtype_) {
-      return Invalid("the call mixes ", NameOf(dtype_), " with an ", role, " of ",
-                     NameOf(buffer.dtype));
-    }
-    if (parts.listed) longest_ = std::max(longest_, buffer.bytes());
-  }
-  if (parts.listed) {
-    if (!per_rank) return Invalid("the ", role, " must be one buffer, not a list");
-    if (std::ssize(parts.list) != size_) {
-      return Invalid("the ", role, " list has ", parts.list.size(), " entries, but the group has ",
-                     size_, " ranks");
-    }
-    side.list = parts.list.data();
-    return absl::OkStatus();
-  }
-  side.first = parts.whole.data;
-  side.part_bytes = parts.whole.bytes();
+bool Call::CheckPart(const char* role, const Buffer& part) {
+  if (!Describable(part)) return RefuseWith(CheckBuffer(part));
+  return part.dtype == dtype_ ||
+         Refuse("the call mixes ", NameOf(dtype_), " with an ", role, " of ", NameOf(part.dtype));
+}
+
+bool Call::Bind(const char* role, const Parts& parts, bool per_rank, Side& side) {
+  if (parts.listed) return BindList(role, parts.list, per_rank, side);
+  if (!CheckPart(role, parts.whole)) return false;
+  size_t count = parts.whole.count;
   if (per_rank) {
-    if (parts.whole.count % size_ != 0) {
-      return Invalid("the ", role, "'s ", parts.whole.count, " elements do not divide among ",
-                     size_, " ranks");
+    if (count % size_ != 0) {
+      return Refuse("the ", role, "'s ", count, " elements do not divide among ", size_, " ranks");
     }
-    side.stride = side.part_bytes /= size_;
+    count /= size_;
   }
-  longest_ = std::max(longest_, side.part_bytes);
-  return absl::OkStatus();
+  const size_t bytes = count * SizeOf(dtype_);
+  side = {.first = parts.whole.data, .part_bytes = bytes, .stride = per_rank ? bytes : 0};
+  longest_ = std::max(longest_, bytes);
+  return true;
+}
+
+[[gnu::noinline]] bool Call::BindList(const char* role, absl::Span<const Buffer> list,
+                                      bool per_rank, Side& side) {
+  for (const Buffer& part : list) {
+    if (!CheckPart(role, part)) return false;
+    longest_ = std::max(longest_, part.bytes());
+  }
+  if (!per_rank) return Refuse("the ", role, " must be one buffer, not a list");
+  if (std::ssize(list) != size_) {
+    return Refuse("the ", role, " list has ", list.size(), " entries, but the group has ", size_,
+                  " ranks");
+  }
+  side.list = list.data();
+  return true;
 }
 
 // Data moves in order of offset within each part, and every part's input is read before any
 // output at that offset is written. So parts that begin together may overlap, and no others.
-absl::Status Call::CheckOverlap() const {
-  const int input_parts = traits().input_per_rank ? size_ : 1;
-  const int output_parts = traits().output_per_rank ? size_ : 1;
+bool Call::CheckOverlap() {
   const auto whole = [](const Parts& parts) {
     return Bytes(parts.whole.data, parts.whole.bytes());
   };
+  if (traits().uniform() && input_.first == output_.first) return true;
   if (input_.list == nullptr && output_.list == nullptr &&
       !Overlap(whole(collective_.input), whole(collective_.output))) {
-    return absl::OkStatus();
+    return true;
   }
+  const int input_parts = traits().input_per_rank ? size_ : 1;
+  const int output_parts = traits().output_per_rank ? size_ : 1;
   for (int i = 0; i < input_parts; ++i) {
     const Bytes input = input_.Part(i);
     for (int o = 0; o < output_parts; ++o) {
       const Bytes output = output_.Part(o);
       if (Overlap(input, output) && input.data() != output.data()) {
-        return Invalid("the input and the output overlap in part. Pass a copy of the input");
+        return Refuse("the input and the output overlap in part. Pass a copy of the input");
       }
     }
   }
-  return absl::OkStatus();
+  return true;
 }
 
 std::string Call::Describe() const {

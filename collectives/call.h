@@ -9,6 +9,7 @@
 #include "absl/types/span.h"
 #include "base/deadline.h"
 #include "collectives/collective.h"
+#include "collectives/reduce/reduce.h"
 
 namespace shoal {
 
@@ -22,7 +23,7 @@ class Call {
   Call(const Collective& collective, int rank, int size, Duration timeout);
 
   const Collective& collective() const { return collective_; }
-  const OperationTraits& traits() const { return TraitsOf(collective_.operation); }
+  const OperationTraits& traits() const { return traits_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
   Duration timeout() const { return timeout_; }
@@ -31,6 +32,7 @@ class Call {
   const absl::Status& refusal() const { return refusal_; }
 
   DType dtype() const { return dtype_; }
+  ReduceKernel kernel() const { return kernel_; }  // For a reduction.
   bool Gives(int rank) const { return Holds(traits().givers, rank); }
   bool Takes(int rank) const { return Holds(traits().takers, rank); }
 
@@ -72,15 +74,23 @@ class Call {
     return holders == Holders::kAll || (holders == Holders::kRoot && rank == collective_.root);
   }
 
-  absl::Status Check();
-  absl::Status Bind(const char* role, const Parts& parts, bool per_rank, Side& side);
-  absl::Status CheckOverlap() const;
+  // These are false once the call is refused.
+  bool Check();
+  bool CheckPart(const char* role, const Buffer& part);
+  bool Bind(const char* role, const Parts& parts, bool per_rank, Side& side);
+  bool BindList(const char* role, absl::Span<const Buffer> list, bool per_rank, Side& side);
+  bool CheckOverlap();
+  bool RefuseWith(const absl::Status& refusal);
+  template <typename... Words>
+  bool Refuse(Words... words);
 
   const Collective& collective_;
+  const OperationTraits& traits_;
   int rank_;
   int size_;
   Duration timeout_;
   DType dtype_ = DType::kBytes;
+  ReduceKernel kernel_ = nullptr;
   Side input_;
   Side output_;
   size_t longest_ = 0;

@@ -29,8 +29,12 @@ struct Extents {
       const std::optional<Placement> placement = Locate(parts.whole.data, parts.whole.bytes());
       return placement ? Extent{*placement, parts.whole.bytes()} : Extent();
     };
-    return {call.Gives(call.rank()) ? locate(call.collective().input) : Extent(),
-            call.Takes(call.rank()) ? locate(call.collective().output) : Extent()};
+    const Collective& c = call.collective();
+    const bool gives = call.Gives(call.rank());
+    const Extent input = gives ? locate(c.input) : Extent();
+    if (!call.Takes(call.rank())) return {input, {}};
+    const bool same = gives && call.traits().uniform() && c.input.whole.data == c.output.whole.data;
+    return {input, same ? input : locate(c.output)};
   }
 
   bool empty() const { return input.bytes == 0 && output.bytes == 0; }

@@ -1,6 +1,5 @@
 #include "stream/stream.h"
 
-#include <atomic>
 #include <map>
 
 #include "base/status.h"
@@ -10,8 +9,8 @@
 namespace shoal {
 namespace {
 
-// Spares other programs the set-up of `current`. A thread needs to see only its own store.
-constinit std::atomic<bool> ever_exchanged{false};
+using stream_internal::ever_exchanged;
+
 thread_local Stream current;
 
 // Holds no default stream, so that a thread that ends outside any guard has nothing to release.
@@ -66,7 +65,7 @@ Stream ExchangeCurrentStream(Stream stream) {
   return std::exchange(current, std::move(stream));
 }
 
-std::optional<Event> PendingWork() {
+std::optional<Event> stream_internal::FindPendingWork() {
   Event event = CurrentStream().Record();
   if (Succeeded(event)) return std::nullopt;
   return event;

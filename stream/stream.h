@@ -1,6 +1,7 @@
 #ifndef SHOAL_STREAM_STREAM_H_
 #define SHOAL_STREAM_STREAM_H_
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -80,9 +81,22 @@ class [[nodiscard]] StreamGuard {
   Stream previous_;
 };
 
+namespace stream_internal {
+
+// Spares other programs the look at a thread's current stream. A thread need see only its own
+// store.
+inline constinit std::atomic<bool> ever_exchanged{false};
+
+std::optional<Event> FindPendingWork();
+
+}  // namespace stream_internal
+
 // An event for the unfinished or failed work of this thread's current host stream, if there is
 // any. One atomic load in a process that has never made a stream current.
-std::optional<Event> PendingWork();
+inline std::optional<Event> PendingWork() {
+  if (!stream_internal::ever_exchanged.load(std::memory_order_relaxed)) return std::nullopt;
+  return stream_internal::FindPendingWork();
+}
 
 }  // namespace shoal
 

@@ -158,11 +158,12 @@ bool GpuCalls::GoesToNccl(const Call& call) {
   return !Read(coalescing_) || Checked(directory->AllApart());
 }
 
-GpuCalls::BackendPtr GpuCalls::Nccl() {
+GpuCalls::BackendPtr GpuCalls::Nccl(c10::Device device) {
   std::call_once(nccl_made_, [&] {
     const c10::intrusive_ptr<c10d::Store> store = Read(store_);
     if (!store) ThrowIfGroupError(group_.failure());
     BackendPtr nccl = make_nccl_(store);
+    nccl->setBoundDeviceId(device);  // Newer torch would guess one from the rank.
     const std::lock_guard lock(mutex_);
     nccl_ = std::move(nccl);
   });
@@ -172,12 +173,13 @@ GpuCalls::BackendPtr GpuCalls::Nccl() {
 }
 
 WorkPtr GpuCalls::Forward(const Call& call, absl::FunctionRef<WorkPtr(c10d::Backend&)> forward) {
-  const BackendPtr nccl = Nccl();
-  std::vector<BlockRef> blocks;
+  const BackendPtr nccl = Nccl(call.device);
+  Holds holds;
   for (const at::TensorList tensors : {call.inputs, call.outputs}) {
     for (const at::Tensor& tensor : tensors) {
       if (!tensor.defined() || !tensor.has_storage()) continue;
-      if (BlockRef block = FindBlock(tensor.storage().data())) blocks.push_back(std::move(block));
+      if (auto block = Retain(tensor.storage().data())) holds.push_back(std::move(block));
+      if (ipc_wanted_) holds.push_back(std::make_shared<c10::Storage>(tensor.storage()));
     }
   }
   std::unique_lock lock(mutex_);
@@ -185,18 +187,18 @@ WorkPtr GpuCalls::Forward(const Call& call, absl::FunctionRef<WorkPtr(c10d::Back
   if (!call.peer) collective_device_ = call.device;
   const bool coalescing = coalescing_;
   const bool first = coalescing && !std::exchange(coalescing_device_, call.device);
-  if (coalescing) std::ranges::move(blocks, std::back_inserter(coalesced_blocks_));
+  if (coalescing) std::ranges::move(holds, std::back_inserter(coalesced_holds_));
   lock.unlock();
 
   if (first) nccl->startCoalescing();
   WorkPtr work = forward(*nccl);
-  if (!coalescing) Track(work, call.device, std::move(blocks));
+  if (!coalescing) Track(work, call.device, std::move(holds), call.peer.has_value());
   return work;
 }
 
-void GpuCalls::Track(WorkPtr work, c10::Device device, std::vector<BlockRef> blocks) {
+void GpuCalls::Track(WorkPtr work, c10::Device device, Holds holds, bool lone_message) {
   std::vector<InFlight> calls;
-  const bool needed = ipc_wanted_ || !blocks.empty();
+  const bool needed = ipc_wanted_ || !holds.empty();
   if (const std::lock_guard lock(mutex_); !needed && in_flight_.empty()) return;
   if (Capturing(device)) return;  // The tensors of a graph are its owner's to keep.
   {
@@ -208,7 +210,7 @@ void GpuCalls::Track(WorkPtr work, c10::Device device, std::vector<BlockRef> blo
                 [](const InFlight& c) { return c.work ? c.work->isCompleted() : c.end.Query(); });
   if (needed) {
     Event end = work ? Event() : CurrentTorchStream(device).Record();
-    calls.push_back({std::move(work), std::move(end), std::move(blocks)});
+    calls.push_back({std::move(work), std::move(end), std::move(holds), lone_message});
   }
   const std::lock_guard lock(mutex_);
   std::ranges::move(calls, std::back_inserter(in_flight_));
@@ -249,6 +251,8 @@ WorkPtr GpuCalls::RunOnIpc(CudaEngine& ipc, const Call& call, Batch batch) {
   ThrowIfGroupError(group_.RunBatch([](ProcessGroup::Runner) { return absl::OkStatus(); }));
   const Stream stream = CurrentTorchStream(call.device);
   for (const InFlight& earlier : Read(in_flight_)) {
+    // That has a communicator of its own, and its peer may make this call first.
+    if (earlier.lone_message) continue;
     if (earlier.work) earlier.work->synchronize();
     ThrowIfGroupError(stream.Wait(earlier.end, Deadline::Never()));
   }
@@ -276,7 +280,7 @@ WorkPtr GpuCalls::Barrier(c10d::BarrierOptions options) {
   FollowIpc(*device);
   options.device = device;
   options.device_ids = {device->index()};
-  WorkPtr work = Nccl()->barrier(options);
+  WorkPtr work = Nccl(*device)->barrier(options);
   Track(work, *device, {});
   return work;
 }
@@ -290,11 +294,11 @@ WorkPtr GpuCalls::EndCoalescing() {
   std::unique_lock lock(mutex_);
   coalescing_ = false;
   const std::optional<c10::Device> device = std::exchange(coalescing_device_, std::nullopt);
-  std::vector<BlockRef> blocks = std::exchange(coalesced_blocks_, {});
+  Holds holds = std::exchange(coalesced_holds_, {});
   lock.unlock();
   if (!device) return nullptr;
-  WorkPtr work = Nccl()->endCoalescing();
-  Track(work, *device, std::move(blocks));
+  WorkPtr work = Nccl(*device)->endCoalescing();
+  Track(work, *device, std::move(holds));
   return work;
 }
 

@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "allocator/block.h"
 #include "backend/process_group.h"
 #include "backend/torch/torch_work.h"
 #include "stream/event.h"
@@ -69,18 +68,23 @@ class GpuCalls {
   std::vector<Traffic> traffic() const { return traffic_.Read(); }
 
  private:
+  // Memory that torch's NCCL backend does not keep for long enough: Shoal's, for which it can't
+  // record a stream, and any that it lets go of when the IPC route makes another stream wait.
+  using Holds = std::vector<std::shared_ptr<const void>>;
+
   // Calls that NCCL may still be running.
   struct InFlight {
     WorkPtr work;
-    Event end;                     // In place of a Work, for a call on the caller's stream.
-    std::vector<BlockRef> blocks;  // Torch's recording of streams does nothing for these.
+    Event end;  // In place of a Work, for a call on the caller's stream.
+    Holds holds;
+    bool lone_message;
   };
 
   std::shared_ptr<GpuDirectory> Directory(c10::Device device);
   bool GoesToNccl(const Call& call);
-  BackendPtr Nccl();
+  BackendPtr Nccl(c10::Device device);
   WorkPtr Forward(const Call& call, absl::FunctionRef<WorkPtr(c10d::Backend&)> forward);
-  void Track(WorkPtr work, c10::Device device, std::vector<BlockRef> blocks);
+  void Track(WorkPtr work, c10::Device device, Holds holds, bool lone_message = false);
   void FollowIpc(c10::Device device);
   std::shared_ptr<CudaEngine> IpcFor(const Call& call);
   WorkPtr RunOnIpc(CudaEngine& ipc, const Call& call, Batch batch);
@@ -109,7 +113,7 @@ class GpuCalls {
   Event last_ipc_;
   bool coalescing_ = false;
   std::optional<c10::Device> coalescing_device_;  // Set once NCCL is coalescing too.
-  std::vector<BlockRef> coalesced_blocks_;
+  Holds coalesced_holds_;
   TrafficCounter traffic_;
 };
 

@@ -58,7 +58,6 @@ class PythonNccl final : public TorchNccl {
         made.cast<c10d::Backend*>());
     nccl->setGroupUid(like.getGroupUid());
     nccl->setGroupDesc(like.getGroupDesc());
-    nccl->setBoundDeviceId(like.getBoundDeviceId());
     return nccl;
   }
 
@@ -84,9 +83,16 @@ c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::St
 }
 
 void BindBackend(py::module_& module) {
+  using Options = TorchBackend::OwnOptions;
+  py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
+      .def("__deepcopy__", [](const Options& options, const py::dict& /*memo*/) {
+        return c10::make_intrusive<Options>(options);
+      });
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def_static("create", &CreateBackend, WithoutGil())
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
+      // Torch calls this on the ranks that a new group leaves out. They have nothing to do.
+      .def("perform_nocolor_split", [](const TorchBackend&, c10::Device) {})
       .def("traffic", [](const TorchBackend& backend) {
         std::vector<std::tuple<std::string, std::string, uint64_t, uint64_t>> rows;
         for (const Traffic& row : backend.traffic()) {

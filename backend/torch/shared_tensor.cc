@@ -44,6 +44,10 @@ class BlockAllocator final : public c10::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, !absl::IsResourceExhausted(block.status()),
                      block.status().message());
     TORCH_CHECK(block.ok(), block.status().message());
+    // Torch protects only its own pinned memory from reuse under a copy that does not block.
+    if (kind_ == Memory::Kind::kPinned) {
+      RecordStream((*block)->data, CurrentTorchStream(DeviceOf(memory.gpu)));
+    }
     return Hold(*std::move(block));
   }
 

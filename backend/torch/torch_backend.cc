@@ -43,7 +43,7 @@ c10::intrusive_ptr<TorchBackend> TorchBackend::Create(const c10::intrusive_ptr<c
     std::erase_if(open.groups, [](const auto& other) { return other.expired(); });
     open.groups.push_back(group);
   }
-  auto options = c10::make_intrusive<Options>("shoal", timeout);
+  auto options = c10::make_intrusive<OwnOptions>("shoal", timeout);
   options->global_ranks_in_group.assign(global_ranks.begin(), global_ranks.end());
   return c10::make_intrusive<TorchBackend>(std::move(group), std::move(options), store,
                                            std::move(nccl));

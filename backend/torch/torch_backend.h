@@ -30,6 +30,11 @@ class TorchBackend final : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
+  // A type of its own, which Python can copy as `split_group` does.
+  struct OwnOptions : Options {
+    using Options::Options;
+  };
+
   // Returns when all ranks have joined. Call it without the GIL. `nccl` is null if torch has none.
   static c10::intrusive_ptr<TorchBackend> Create(const c10::intrusive_ptr<c10d::Store>& store,
                                                  int rank, int size,
@@ -55,6 +60,8 @@ class TorchBackend final : public c10d::Backend {
   c10d::ErrorType getError() override;
   void abort() override;
   void shutdown() override;
+
+  bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                     const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override;

@@ -1,6 +1,7 @@
 // Torch's calls, as Shoal's collectives and messages.
 
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
@@ -122,7 +123,11 @@ WorkPtr TorchBackend::IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
     };
     if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, on_gpu)) return *issued;
     // The copies run on a stream of their own, after what the caller's has now and no more.
-    const auto ready = std::make_shared<c10::Event>(c10::kCUDA);
+    const std::shared_ptr<c10::Event> ready(
+        new c10::Event(c10::kCUDA), [device](c10::Event* event) {
+          const c10::DeviceGuard guard(device);  // Or this thread would make a context on GPU 0.
+          delete event;
+        });
     ready->record(TorchCuda().getStream(device));
     batch = [ready, device, staged = std::move(batch)](ProcessGroup::Runner run, TensorList in,
                                                        TensorList out, const Place& place) {

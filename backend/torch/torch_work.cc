@@ -1,6 +1,7 @@
 #include "backend/torch/torch_work.h"
 
 #include <ATen/record_function.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
 #include <mutex>
@@ -111,6 +112,8 @@ class TorchWork final : public c10d::Work {
     lock.unlock();
     if (!first) return future_->wait();  // Ends before the callbacks begin.
     if (std::exception_ptr error = exception()) return future_->setError(std::move(error));
+    c10::OptionalDeviceGuard guard;  // Or this thread would make a context on GPU 0.
+    if (!future_->devices().empty()) guard.reset_device(future_->devices().front());
     future_->markCompleted(c10::IValue(tensors_->outputs));
   }
 

@@ -53,14 +53,12 @@ void DirectExchange::Copy() {
     return Window(call_.OutputFrom(giver), offset_, chunk_bytes_);
   };
   // This rank's own part first: a peer's may be about to land on its input.
-  const auto copy = [&](Bytes to, const std::byte* from) {
-    streaming_ ? StreamInto(to, from) : CopyInto(to, from);
-  };
-  copy(output_from(rank), Window(call_.InputFor(rank), offset_, chunk_bytes_).data());
+  CopyOrStream(streaming_, output_from(rank),
+               Window(call_.InputFor(rank), offset_, chunk_bytes_).data(), chunk_bytes_);
   // Then the peers', each rank starting with another, so that they don't all read one cache.
   for (int giver = rank + 1, left = call_.size() - 1; left > 0; ++giver, --left) {
     if (giver == call_.size()) giver = 0;
-    copy(output_from(giver), ChunkFrom(giver));
+    CopyOrStream(streaming_, output_from(giver), ChunkFrom(giver));
   }
 }
 

@@ -1,6 +1,7 @@
 #include "collectives/shm/in_place.h"
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
@@ -23,11 +24,14 @@ bool Is(const Call& call, Operation operation) { return call.collective().operat
   if (call.longest() == 0 || call.size() == 1) return 0;
   const Extents own = Extents::Of(call);
   if (own.empty()) return 0;
-  lockstep_.next().extents = own;
+  // Programs pass the same buffers again and again, and a store would take the lines from peers.
+  Extents& published = lockstep_.next().extents;
+  if (std::memcmp(&published, &own, sizeof own) != 0) published = own;
   // A reduce gains nothing: its root would be left with all the arithmetic.
-  const bool hopeful = call.longest() >= tuning_.in_place_from_bytes &&
-                       !Is(call, Operation::kReduce) &&
-                       (own.input.bytes > 0 || Is(call, Operation::kAllGather));
+  const bool hopeful =
+      call.longest() >= (Is(call, Operation::kAllReduce) ? tuning_.all_reduce_in_place_from_bytes
+                                                         : tuning_.in_place_from_bytes) &&
+      !Is(call, Operation::kReduce) && (own.input.bytes > 0 || Is(call, Operation::kAllGather));
   return Signature::kPlaced | (hopeful ? Signature::kWithheld : 0);
 }
 
@@ -51,8 +55,7 @@ absl::StatusOr<bool> InPlace::TryRun(const Call& call) {
   const absl::Cleanup drop_views = [this] { std::ranges::fill(views_, Views()); };
   const int rank = call.rank();
   if (OneOutputForAll(call)) {
-    (tuning_.Streams(call) ? StreamInto : CopyInto)(call.OutputFrom(rank),
-                                                    call.InputFor(rank).data());
+    CopyOrStream(tuning_.Streams(call), call.OutputFrom(rank), call.InputFor(rank).data());
   } else {
     if (!AllReadable(call)) return false;
     SHOAL_ASSIGN_OR_RETURN(const bool unanimous,
@@ -180,7 +183,7 @@ void InPlace::Take(const Call& call) {
   }
   for (int turn = 0; turn < call.size(); ++turn) {
     const int giver = (call.rank() + turn) % call.size();
-    (tuning_.Streams(call) ? StreamInto : CopyInto)(call.OutputFrom(giver), Source(call, giver));
+    CopyOrStream(tuning_.Streams(call), call.OutputFrom(giver), Source(call, giver));
   }
 }
 

@@ -29,7 +29,8 @@ class Lockstep {
   std::byte* next_data() const { return DataOf(arena_.rank(), step_ + 1); }
   Slot& next() const { return SlotOf(arena_.rank(), step_ + 1); }
 
-  // What `rank` published in the last step. Valid until Advance is called again.
+  // What `rank` published in the last step. Valid until Advance is called again, but for data: a
+  // rank must not read its own, and a peer's may be the same memory as next_data().
   const Head& last_head(int rank) const { return rank == arena_.rank() ? head_ : last(rank).head; }
   const std::byte* last_data(int rank) const { return DataOf(rank, step_); }
   const Slot& last(int rank) const { return SlotOf(rank, step_); }
@@ -42,11 +43,11 @@ class Lockstep {
     return arena_.At<Slot>(arena_.layout().SlotAt(rank, step));
   }
 
-  // Two ranks trade their slots' data areas every second step. Each then writes lines that it has
-  // just read and so has in its own cache, which spares a second transfer of every line.
+  // Two ranks have one data area each, and trade them at every step. Each then writes lines that it
+  // has just read and so has in its own cache, which spares a second transfer of every line.
   std::byte* DataOf(int rank, uint64_t step) const {
-    const bool traded = arena_.size() == 2 && step % 4 >= 2;
-    return SlotOf(traded ? 1 - rank : rank, step).data.data();
+    if (arena_.size() == 2) return SlotOf(static_cast<int>((rank + step) % 2), 0).data.data();
+    return SlotOf(rank, step).data.data();
   }
 
   // Acquire: pairs with the release that publishes a slot.

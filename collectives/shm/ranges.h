@@ -29,8 +29,13 @@ inline void CopyInto(Bytes to, const std::byte* from) {
 }
 inline void CopyFrom(Bytes from, std::byte* to) { CopyInto({to, from.size()}, from.data()); }
 
-// CopyInto with stores that bypass the caches, which spares reading the lines first.
-void StreamInto(Bytes to, const std::byte* from);
+// CopyInto with stores that bypass the caches, which spares reading the lines first. Meanwhile
+// it fetches what lies `ahead` bytes further on in the source, unless that is 0.
+void StreamInto(Bytes to, const std::byte* from, size_t ahead);
+
+inline void CopyOrStream(bool stream, Bytes to, const std::byte* from, size_t ahead = 0) {
+  stream ? StreamInto(to, from, ahead) : CopyInto(to, from);
+}
 
 }  // namespace shoal::shm
 

@@ -24,7 +24,7 @@ class Reducer {
   // Call after the first step of an agreed reduction, whose slots hold the ranks' factors.
   void Begin(const Call& call, const Lockstep& lockstep) {
     const ReduceOp op = call.collective().reduction.op;
-    kernel_ = FindReduceKernel(call.dtype(), op);
+    kernel_ = call.kernel();
     element_shift_ = std::countr_zero(SizeOf(call.dtype()));
     if (op != ReduceOp::kPremulSum) return;
     for (int rank = 0; rank < call.size(); ++rank) factors_[rank] = lockstep.last(rank).factor;

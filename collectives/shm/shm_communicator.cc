@@ -112,7 +112,9 @@ class ShmCommunicator final : public Communicator {
     SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
     std::vector<std::string> descriptions;
     for (int rank = 0; rank < call.size(); ++rank) {
-      const auto* text = reinterpret_cast<const char*>(lockstep_.last_data(rank));
+      const auto* text = rank == call.rank()
+                             ? own.c_str()
+                             : reinterpret_cast<const char*>(lockstep_.last_data(rank));
       descriptions.emplace_back(text, strnlen(text, kLongestDescription));
     }
     return arena_->Fail(DisagreementError(arena_->names(), descriptions));

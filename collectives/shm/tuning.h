@@ -18,11 +18,16 @@ struct Tuning {
   static Tuning For(int ranks, bool crowded) {
     // A step's data should stay in the cores' own caches, and yet each rank's share of it should
     // be large beside the cost of the step.
-    const size_t step = std::clamp<size_t>(ranks * 32 * kKiB, 256 * kKiB, Slot::kDataBytes);
+    const size_t least = (ranks == 2 && !crowded ? 128 : 256) * kKiB;
+    const size_t step = std::clamp<size_t>(ranks * 32 * kKiB, least, Slot::kDataBytes);
     // Slicing takes a second step, to save each rank reading and reducing all the others' data.
     // When ranks take turns on the cores, that step costs context switches.
     const size_t slice_from = std::max(64 * kKiB / ranks, crowded ? 8 * kKiB : kKiB);
-    return {.step_bytes = step, .slice_from_bytes = slice_from};
+    Tuning tuning = {.step_bytes = step, .slice_from_bytes = slice_from};
+    // Two ranks' staging sends each line between the cores once. In place, a line that the peer has
+    // read must also be won back, which pays only when the buffers outgrow the cores' own caches.
+    if (ranks == 2 && !crowded) tuning.all_reduce_in_place_from_bytes = 2 * kKiB * kKiB;
+    return tuning;
   }
 
   // What a rank stages in one step when it gives each of `parts` takers a part of their own.
@@ -44,6 +49,7 @@ struct Tuning {
   // From this size on, shared buffers are read in place. Below it, the extra steps that keep them
   // safe from their owners cost more than staging does.
   size_t in_place_from_bytes = 32 * kKiB;
+  size_t all_reduce_in_place_from_bytes = in_place_from_bytes;
 
   // An output this large would not stay in a last-level cache, and is written around it.
   size_t stream_from_bytes = 32 * kKiB * kKiB;

@@ -48,8 +48,13 @@ def create_nccl(
     """Makes torch's NCCL backend. The extension calls this for a group's first CUDA call."""
     options = options or dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    options.global_ranks_in_group = global_ranks
+    options.global_ranks_in_group = global_ranks or list(range(size))
     options.group_name = name
+    # In newer torch the plain class connects every rank before a first message between two.
+    if lazy := getattr(dist, "ProcessGroupNCCLLazy", None):
+        if hasattr(options, "lazy_init"):
+            options.lazy_init = True
+        return lazy(store, rank, size, options)
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 

@@ -43,7 +43,8 @@ TEST(SharedMemory, IsRightEitherSideOfEveryRealThreshold) {
     for (const bool crowded : {false, true}) {
       const shm::Tuning tuning = shm::Tuning::For(size, crowded);
       thresholds.insert({tuning.step_bytes, tuning.PartBytes(size), tuning.PartBytes(size) * size,
-                         tuning.slice_from_bytes, tuning.in_place_from_bytes});
+                         tuning.slice_from_bytes, tuning.in_place_from_bytes,
+                         tuning.all_reduce_in_place_from_bytes});
     }
     RunGroup(size, [&](ProcessGroup& group) {
       uint32_t seed = 0;

@@ -17,7 +17,8 @@ import torch.distributed as dist
 from ranks import join, run_processes
 
 REAL = "TEST_ON_GPU" in os.environ
-COUNT = torch.cuda.device_count() if REAL else 4
+# Counting may start CUDA.
+COUNT = run_processes(1, lambda _: torch.cuda.device_count())[0] if REAL else 4
 DOUBLES = Path(os.environ.get("CUDA_DOUBLES", Path(__file__).parents[2] / "bazel-bin/tests/cuda"))
 
 needs_gpus = pytest.mark.skipif(
@@ -38,6 +39,8 @@ def prepare():
     torch.cuda._lazy_init = lambda: setattr(torch.cuda, "_initialized", True)
     torch.cuda._is_in_bad_fork = lambda: False
     torch.cuda.get_device_capability = lambda _: (9, 0)
+    torch.accelerator.current_accelerator = lambda **_: torch.device("cuda")
+    torch.accelerator.device_count = lambda: COUNT
     dist.is_nccl_available = lambda: True
     dist.ProcessGroupNCCL = lambda _store, rank, size, _options: recorder(rank, size)
     dist.ProcessGroupNCCL.Options = types.SimpleNamespace

@@ -184,6 +184,33 @@ def test_empty_and_share_make_device_and_pinned_tensors():
     in_fresh_process(body)
 
 
+def test_pinned_memory_is_not_reused_while_its_stream_may_be_copying_it():
+    def body():
+        pinned = shoal.empty(1000, pin_memory=True)
+        address = pinned.data_ptr()
+        keep_busy(GPU, 1)
+        del pinned
+        reused = shoal.empty(1000, pin_memory=True).data_ptr() == address
+        assert not reused or shoal.current_stream(GPU).query()
+
+    in_fresh_process(body)
+
+
+def test_group_that_is_bound_to_a_gpu_splits(tmp_path):
+    def body(rank, device):
+        dist.destroy_process_group()
+        store = shoal.FileStore(tmp_path / "store", 3)
+        dist.init_process_group("shoal", store=store, rank=rank, world_size=3, device_id=device)
+        pair = dist.new_group([0, 1])
+        ranks = [1, 2] if rank > 0 else [0]
+        split = dist.split_group(split_ranks=[[0], [1, 2]])
+        dist.all_reduce(x := values(rank).to(device), group=split)
+        assert torch.equal(x.cpu(), sum(map(values, ranks)))
+        assert (pair == dist.GroupMember.NON_GROUP_MEMBER) == (rank == 2)
+
+    run_on_gpus((0, 0, 0), body)
+
+
 @pytest.mark.parametrize("recorded", [True, False])
 def test_recorded_memory_is_reused_only_after_the_stream(recorded):
     def body():

@@ -137,9 +137,10 @@ def test_shoals_block_is_kept_until_nccl_has_finished():
 
 @needs_kernel
 def test_ipc_takes_small_calls_and_follows_nccl():
-    def body(_, device):
+    def body(rank, device):
         small, large = torch.ones(8).to(device), torch.empty(1 << 20, device=device)
-        assert reaching_nccl(dist.all_reduce, small) == []
+        assert reaching_nccl(dist.irecv, large, 1 - rank) == ["recv"]
+        assert reaching_nccl(dist.all_reduce, small) == []  # It does not wait for a lone message.
         assert reaching_nccl(dist.all_reduce, large, async_op=True) == ["allreduce"]
         assert reaching_nccl(dist.all_reduce, small, dist.ReduceOp.AVG) == ["synchronize"]
         assert reaching_nccl(dist.all_reduce, small, dist.ReduceOp.MAX) == ["allreduce"]
