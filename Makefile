@@ -12,7 +12,7 @@ unexport PYTHONPATH SHOAL_PYTHON
 .NOTPARALLEL:
 .PHONY: demo test test-cc test-python bench conformance lint format extension
 .PHONY: sanitize fuzz model soak gpu-bundle
-.PHONY: build-tools test-tools lint-tools sanitizer-tools package
+.PHONY: build-tools test-tools lint-tools sanitizer-tools model-tools package
 
 demo: package
 	$(RUN) examples/train_ddp.py $(ARGS)
@@ -34,8 +34,7 @@ sanitize: sanitizer-tools
 fuzz: sanitizer-tools
 	tools/sanitize.sh fuzz $(ARGS)
 
-model:
-	@tools/setup.sh apt gcc libc6-dev spin
+model: model-tools
 	tests/model/check.sh
 
 soak: test-tools
@@ -44,6 +43,7 @@ soak: test-tools
 bench: test-tools package
 	tools/bazel.sh build //benchmarks:all
 	$(RUN) benchmarks/compare.py $(ARGS)
+	$(if $(ARGS),,set -e; for name in ratios sharing programs; do $(RUN) benchmarks/$$name.py; done)
 
 gpu-bundle: test-tools
 	tools/gpu_bundle.sh
@@ -81,6 +81,9 @@ test-tools: build-tools
 
 sanitizer-tools: test-tools
 	@tools/setup.sh apt clang-19 libclang-rt-19-dev llvm-19
+
+model-tools:
+	@tools/setup.sh apt gcc libc6-dev spin
 
 # The linters' versions are fixed, because each release finds or formats something new.
 lint-tools:

@@ -15,6 +15,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "third_party"))
 from locate_torch import locate  # noqa: E402
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
+CUDA_HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
+# A source with one of these is checked by itself.
+ALONE = re.compile(r"\bmain\(|LLVMFuzzerTest|foreach_target|<nccl.h>|MODULE\(torch_double")
 
 
 def run(command: list[str], files: list[str]) -> bool:
@@ -37,11 +40,20 @@ def compiler_flags(links: Path) -> list[str]:
     torch = locate()
     for folder, path in torch["headers"].items():
         (links / folder).symlink_to(path)
-    system = [links, links / "torch/csrc/api/include", torch["python_headers"]]
+    system = [links, links / "torch/csrc/api/include", torch["python_headers"], CUDA_HEADERS]
     system += Path("/usr/include").glob("*/mpi")
     # Highway would parse its kernels once for each instruction set.
     defines = ["-DHWY_COMPILE_ONLY_STATIC", "-DOMPI_SKIP_MPICXX"]
     return ["-std=c++20", "-I.", *defines, *(f"-isystem{folder}" for folder in system)]
+
+
+def batches(sources: list[str]) -> list[list[str]]:
+    """The sources by folder, but for those that can't share a translation unit with any other."""
+    found: dict[object, list[str]] = {}
+    for source in sources:
+        alone = ALONE.search(Path(source).read_text())
+        found.setdefault(source if alone else Path(source).parent, []).append(source)
+    return sorted(found.values(), key=len, reverse=True)
 
 
 def clang_tidy(sources: list[str]) -> bool:
@@ -49,24 +61,37 @@ def clang_tidy(sources: list[str]) -> bool:
     passed = CACHE / "clang-tidy"
     passed.mkdir(parents=True, exist_ok=True)
 
-    def check(source: str, flags: list[str]) -> bool:
+    def marker(source: str) -> Path:
         digest = hashlib.sha256(locate()["version"].encode())
         for file in [".clang-tidy", __file__, *with_project_headers(source)]:
             digest.update(Path(file).read_bytes())
-        marker = passed / digest.hexdigest()
-        if not marker.exists():
-            command = ["clang-tidy-19", "--quiet", source, "--", *flags]
-            result = subprocess.run(command, capture_output=True, text=True)
-            if result.returncode != 0:
-                print(result.stdout or result.stderr, flush=True)
-                return False
-            marker.touch()
-        return True
+        return passed / digest.hexdigest()
 
+    def check(batch: list[str], flags: list[str]) -> bool:
+        # Nearly all of the time goes on the libraries' headers, so a batch reads them once.
+        with tempfile.NamedTemporaryFile("w", suffix=".cc") as unit:
+            unit.writelines(f'#include "{source}"\n' for source in batch)
+            unit.flush()
+            main = unit.name if len(batch) > 1 else batch[0]
+            command = ["clang-tidy-19", "--quiet", "--config-file=.clang-tidy", main, "--", *flags]
+            result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode == 0:
+            for source in batch:
+                marker(source).touch()
+            return True
+        if len(batch) > 1 and (clashes := re.findall(r"(.*)-diagnostic-error]", result.stdout)):
+            print(f"Checking a folder in parts, which is slower: {clashes[0]}]", flush=True)
+            return all([check(batch[::2], flags), check(batch[1::2], flags)])
+        print(result.stdout or result.stderr, flush=True)
+        return False
+
+    if not (CUDA_HEADERS / "nccl.h").exists():
+        sources = [source for source in sources if "<nccl.h>" not in Path(source).read_text()]
+    due = batches([source for source in sources if not marker(source).exists()])
     jobs = len(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as links, ThreadPoolExecutor(jobs) as pool:
         flags = compiler_flags(Path(links))
-        return all(list(pool.map(lambda source: check(source, flags), sources)))
+        return all(list(pool.map(lambda batch: check(batch, flags), due)))
 
 
 def buildifier(options: list[str], files: list[str]) -> bool:
@@ -94,7 +119,7 @@ def main() -> None:
     def matching(pattern: str) -> list[str]:
         return [file for file in files if re.search(pattern, file)]
 
-    cc, python = matching(r"\.(cc|h)$"), matching(r"\.pyi?$")
+    cc, python = matching(r"\.(cc|cu|h)$"), matching(r"\.pyi?$")
     starlark = matching(r"(^|/)(BUILD|WORKSPACE)$|\.bzl$")
     ruff = [sys.executable, "-m", "ruff"]
     if arguments.format:

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 options=(--test_env=SOAK_ROUNDS=4 --local_test_jobs=2)
 
 case $1 in
-  address) tools/bazel.sh test --config=asan "${options[@]}" //tests/cc:all ;;
+  address) tools/bazel.sh test --config=asan "${options[@]}" //tests/cc:all //tests/cuda:all ;;
   thread) tools/bazel.sh test --config=tsan "${options[@]}" //tests/cc:protocol_tests ;;
   fuzz)
     tools/bazel.sh build --config=asan //tests/fuzz:{messages,store_file,ticket}_fuzzer

@@ -136,7 +136,7 @@ absl::StatusOr<Event> CudaEngine::Exchange(absl::Span<const Message> sends,
 absl::Status CudaEngine::Synchronize() {
   const Event end = stream().Record();
   while (true) {
-    const absl::Status status = end.Synchronize(Deadline::After(kWatchInterval));
+    absl::Status status = end.Synchronize(Deadline::After(kWatchInterval));
     if (!status.ok() && !absl::IsDeadlineExceeded(status)) return Fail("synchronize", status);
     if (absl::Status failed = failure(); !failed.ok()) {
       end.Synchronize(Deadline::After(kDestructorGrace)).IgnoreError();  // Until aborted.

@@ -34,9 +34,11 @@ shoal_torch_library(
         ":torch_nccl",
         ":torch_network",
         ":torch_work",
+        "//backend:group_internals",
         "//backend:process_group",
         "//base:fork",
         "//base:status",
+        "//collectives:signature",
         "@absl",
     ],
 )

@@ -21,7 +21,7 @@ namespace shoal::torch_adapter {
 namespace {
 
 namespace py = pybind11;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 void BindFileStore(py::module_& module) {
   py::class_<TorchFileStore, c10d::Store, c10::intrusive_ptr<TorchFileStore>>(module, "FileStore",
@@ -89,7 +89,7 @@ void BindBackend(py::module_& module) {
         return c10::make_intrusive<Options>(options);
       });
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
-      .def_static("create", &CreateBackend, WithoutGil())
+      .def_static("create", &CreateBackend, ReleasesGil())
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
       // Torch calls this on the ranks that a new group leaves out. They have nothing to do.
       .def("perform_nocolor_split", [](const TorchBackend&, c10::Device) {})
@@ -109,7 +109,7 @@ void PrepareForExit() {
     StopCallbacks(Deadline::After(std::chrono::seconds(2)));
     ParkThreadsThatOutlivePython();
   };
-  py::module_::import("atexit").attr("register")(py::cpp_function(stop_threads, WithoutGil()));
+  py::module_::import("atexit").attr("register")(py::cpp_function(stop_threads, ReleasesGil()));
   Py_AtExit(TorchBackend::ShutDownAll);
 }
 

@@ -3,15 +3,18 @@
 #include "backend/torch/torch_backend.h"
 
 #include <algorithm>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "backend/group_internals.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/shared_tensor.h"
 #include "backend/torch/stores.h"
 #include "backend/torch/torch_network.h"
 #include "base/fork.h"
+#include "collectives/signature.h"
 
 namespace shoal::torch_adapter {
 namespace {
@@ -116,11 +119,21 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
   const std::vector<uint64_t>& parent = options_->global_ranks_in_group;
   std::vector<int> global_ranks;
   global_ranks.reserve(ranks.size());
+  uint64_t digest = 0;
   for (const int rank : ranks) {
     global_ranks.push_back(parent.empty() ? rank : static_cast<int>(parent.at(rank)));
+    digest = MixBits(digest + rank + 1);
   }
-  return Create(store, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()),
-                (options ? options : options_)->timeout, global_ranks, nccl_);
+  // Torch's prefix depends on how many groups each rank is in, and so may differ between ranks.
+  c10::intrusive_ptr<c10d::Store> meeting_place = store;
+  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
+    meeting_place = c10::make_intrusive<c10d::PrefixStore>(
+        absl::StrCat("shoal/", GroupInternals::EngineOf(*group_).run().ToHex(), "/", digest),
+        prefixed->getUnderlyingNonPrefixStore());
+  }
+  return Create(meeting_place, static_cast<int>(own - ranks.begin()),
+                static_cast<int>(ranks.size()), (options ? options : options_)->timeout,
+                global_ranks, nccl_);
 }
 
 at::Tensor TorchBackend::allocateTensor(int64_t size, at::TensorOptions options) {

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
+from torch._C._distributed_c10d import Store, _DistributedBackendOptions
 from torch.distributed import distributed_c10d
 
 from shoal._extension import _C
@@ -37,7 +37,7 @@ def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
 
 
 def create_nccl(
-    store: dist.Store,
+    store: Store,
     rank: int,
     size: int,
     timeout: timedelta,

@@ -254,5 +254,6 @@ test_suite(
         ":process_group_test",
         ":shm_test",
         ":soak_test",
+        "//tests/cuda:kernel_test",
     ],
 )

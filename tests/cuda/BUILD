@@ -1,4 +1,4 @@
-load("@cuda//:toolkit.bzl", "CUDA_HOME")
+load("@cuda//:toolkit.bzl", "HAS_NCCL_HEADER")
 load("//tools:rules.bzl", "shoal_binary", "shoal_library", "shoal_python_extension", "shoal_test")
 
 package(default_visibility = ["//tests:__subpackages__"])
@@ -82,7 +82,7 @@ shoal_test(
 
 shoal_test(
     name = "declarations_test",
-    tags = [] if CUDA_HOME else ["manual"],
+    tags = [] if HAS_NCCL_HEADER else ["manual"],
     deps = [
         "//collectives/nccl:library",
         "//cuda:driver",

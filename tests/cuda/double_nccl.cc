@@ -36,7 +36,8 @@ class Wire {
   void Put(int peer, const void* data, size_t bytes) {
     const files::path file = FileOf(rank, peer, sent_[peer]++);
     std::ofstream(file.string() + "~")
-        .write(reinterpret_cast<char*>(CudaDoubleReach(data, bytes)), std::streamsize(bytes));
+        .write(reinterpret_cast<char*>(CudaDoubleReach(data, bytes)),
+               static_cast<std::streamsize>(bytes));
     std::error_code folder_is_gone;
     files::rename(file.string() + "~", file, folder_is_gone);
     untaken_.push_back(file);
@@ -48,7 +49,7 @@ class Wire {
     std::string data(bytes, 0);
     if (!Await(file, true)) return data;
     fake::Require(files::file_size(file) == bytes, "the ranks passed NCCL different sizes");
-    std::ifstream(file).read(data.data(), std::streamsize(bytes));
+    std::ifstream(file).read(data.data(), static_cast<std::streamsize>(bytes));
     files::remove(file);
     return data;
   }

@@ -191,7 +191,7 @@ TEST_P(CudaGroupTest, ReducesABlockThatAnotherProcessOwns) {
     ASSERT_OK(self.group.Run(AllReduce(Whole(imported))));
     ASSERT_OK(self.group.Synchronize());
     ASSERT_OK(RunToEnd(self.group, Barrier()));
-    EXPECT_EQ(Download<float>(own), std::vector<float>(1000, self.size * (self.size + 1) / 2));
+    EXPECT_EQ(Download<float>(own), std::vector<float>(1000, self.size * (self.size + 1) / 2.0F));
   });
 }
 

@@ -50,8 +50,9 @@ std::vector<float> Values(int rank, int call, size_t count, Format format) {
   std::mt19937 random(rank * 1000 + call);
   std::vector<float> values(count);
   for (float& value : values) {
-    value =
-        Round(std::ldexp(std::normal_distribution<float>()(random), -(int(random() % 12))), format);
+    value = Round(
+        std::ldexp(std::normal_distribution<float>()(random), -static_cast<int>(random() % 12)),
+        format);
   }
   return values;
 }

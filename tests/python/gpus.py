@@ -41,6 +41,7 @@ def prepare():
     torch.cuda.get_device_capability = lambda _: (9, 0)
     torch.accelerator.current_accelerator = lambda **_: torch.device("cuda")
     torch.accelerator.device_count = lambda: COUNT
+    torch.accelerator.is_available = lambda: True
     dist.is_nccl_available = lambda: True
     dist.ProcessGroupNCCL = lambda _store, rank, size, _options: recorder(rank, size)
     dist.ProcessGroupNCCL.Options = types.SimpleNamespace
