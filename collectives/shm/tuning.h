@@ -11,7 +11,7 @@
 
 namespace shoal::shm {
 
-// Must be the same on all ranks.
+// Must be the same on all ranks, but for `stream_from_bytes`.
 struct Tuning {
   static constexpr size_t kKiB = 1024;
 
@@ -27,6 +27,11 @@ struct Tuning {
     // Two ranks' staging sends each line between the cores once. In place, a line that the peer has
     // read must also be won back, which pays only when the buffers outgrow the cores' own caches.
     if (ranks == 2 && !crowded) tuning.all_reduce_in_place_from_bytes = 2 * kKiB * kKiB;
+#ifdef __x86_64__
+    // A Xeon's shared cache takes writes hardly faster than memory does.
+    if (__builtin_cpu_is("intel"))
+      tuning.stream_from_bytes = std::max<size_t>(16 / ranks, 4) * kKiB * kKiB;
+#endif
     return tuning;
   }
 
