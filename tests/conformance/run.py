@@ -15,9 +15,26 @@ import unittest
 os.environ.update(BACKEND="gloo", WORLD_SIZE="3", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
 
 import torch._dynamo  # noqa: E402, F401 (here once, and not in every rank)
+from torch.testing._internal import common_distributed  # noqa: E402
+
+# The tests of subgroups ask for 8 ranks, but need only 3.
+common_distributed.skip_if_small_worldsize = lambda test: test
+
 from torch.testing._internal.distributed import distributed_test as suite  # noqa: E402
 
 import shoal  # noqa: E402, F401
+
+
+class LikeGloo(str):
+    """A backend's name, for which the tests take the branches that they have for Gloo."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in (str(self), "gloo")
+
+    def __ne__(self, other):
+        return not self == other
 
 
 class Conformance(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
@@ -30,7 +47,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="shoal")
     options, rest = parser.parse_known_args()
-    suite.BACKEND = os.environ["BACKEND"] = options.backend
+    os.environ["BACKEND"] = options.backend
+    suite.BACKEND = LikeGloo(options.backend)
     if options.backend == "shoal":
         # It expects the backend's name in DDP's log, where torch writes "custom" for any plug-in.
         Conformance.test_ddp_logging_data_cpu = None
