@@ -10,7 +10,7 @@ export BAZEL PYTHON
 unexport PYTHONPATH SHOAL_PYTHON
 
 .NOTPARALLEL:
-.PHONY: demo test test-cc test-python bench conformance lint format extension
+.PHONY: demo test test-cc test-python test-outside bench conformance lint format extension
 .PHONY: sanitize fuzz model soak gpu-bundle
 .PHONY: build-tools test-tools lint-tools sanitizer-tools model-tools package
 
@@ -26,6 +26,9 @@ test-python: test-tools package
 	tools/setup.sh python "$(ENV)" pytest expecttest
 	SHOAL_PYTHON=$(RUN) tools/bazel.sh build //tests/cuda:libcuda.so.1 //tests/cuda:torch_double.so
 	$(RUN) -m pytest $(ARGS)
+
+test-outside: build-tools
+	tests/outside_project.sh
 
 sanitize: sanitizer-tools
 	tools/sanitize.sh thread

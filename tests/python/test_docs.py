@@ -13,7 +13,7 @@ PROGRAMS = {
     f"{page.name}-{index}": code
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if "__main__" in code
+    if "__main__" in code or "destroy_process_group" in code
 }
 
 
@@ -21,7 +21,9 @@ PROGRAMS = {
 def test_program(name, tmp_path):
     script = tmp_path / "program.py"
     script.write_text(PROGRAMS[name])
-    subprocess.run([sys.executable, script], check=True, timeout=180)
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    launcher = [] if "__main__" in PROGRAMS[name] else torchrun
+    subprocess.run([sys.executable, *launcher, script], check=True, timeout=180)
 
 
 def test_links_lead_somewhere():

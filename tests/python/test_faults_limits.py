@@ -104,6 +104,7 @@ def test_no_interface_host_name_or_proc_is_needed():
     def job():
         socket.sethostname("unknown.invalid")
         mount_tmpfs("/proc")
+        mount_tmpfs("/dev/shm")  # OpenMP needs /proc to judge a file that an earlier process left.
         run_ranks(3, work_then_lose_rank_1)
 
     in_container(job)

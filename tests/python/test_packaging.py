@@ -129,37 +129,3 @@ def test_import_error_gives_the_remedy(old, new, message, tmp_path):
     assert message in run(
         sys.executable, "-c", "import shoal._extension", cwd=tmp_path, check=False
     )
-
-
-def test_another_bazel_project_can_depend_on_shoal(sources, tmp_path):
-    project = tmp_path / "project"
-    project.mkdir()
-    (project / "WORKSPACE").write_text(f"""
-local_repository(name = "shoal", path = "{sources}")
-load("@shoal//third_party:repositories.bzl", "offline_rules", "shoal_dependencies")
-offline_rules()
-shoal_dependencies()
-""")
-    (project / ".bazelrc").write_text("always --noenable_bzlmod\n")
-    (project / "BUILD").write_text("""
-cc_binary(
-    name = "main",
-    srcs = ["main.cc"],
-    copts = ["-std=c++20"],
-    deps = ["@shoal//backend:process_group", "@shoal//rendezvous:file_store"],
-)
-""")
-    (project / "main.cc").write_text("""
-#include <iostream>
-#include <vector>
-#include "backend/process_group.h"
-#include "rendezvous/file_store.h"
-int main(int, char** argv) {
-  auto store = shoal::FileStore::Open(argv[1], 1).value();
-  auto group = shoal::ProcessGroup::Create(*store, 0, 1).value();
-  std::vector<float> values = {42};
-  std::cout << group->Run(shoal::AllReduce(values)) << " " << values[0];
-}
-""")
-    bazel = ["bash", ROOT / "tools/bazel.sh", "--batch", f"--output_base={tmp_path / 'output'}"]
-    assert "OK 42" in run(*bazel, "run", "//:main", "--", tmp_path / "store", cwd=project)
