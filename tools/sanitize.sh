@@ -12,7 +12,7 @@ case $1 in
   fuzz)
     tools/bazel.sh build --config=asan //tests/fuzz:{messages,store_file,ticket}_fuzzer
     for fuzzer in bazel-bin/tests/fuzz/{messages,store_file,ticket}_fuzzer; do
-      "$fuzzer" -seed=1 -max_total_time=5 -max_len=1024 -timeout=60 -verbosity=0 \
+      "$fuzzer" -seed=1 -max_total_time=5 -max_len=1024 -timeout=60 -verbosity=0 -print_funcs=0 \
         -print_final_stats=1 -artifact_prefix="${TMPDIR:-/tmp}/" "${@:2}"
     done
     ;;

@@ -54,7 +54,7 @@ std::string TitleOf(const GpuCalls::Call& call) {
 }
 
 template <typename Body>
-absl::Status Catching(Body body) {
+absl::Status AsStatus(Body body) {
   try {
     return body();
   } catch (const std::exception&) {
@@ -96,7 +96,7 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
   if (options.timeout > kNoTimeout) timeout = ToDuration(options.timeout);
   auto batch = [rank = rank_, size = size_, timeout, body = std::move(body)](
                    ProcessGroup::Runner runner, TensorList in, TensorList out, const Place& place) {
-    return Catching([&] {
+    return AsStatus([&] {
       Operands operands(runner, rank, size, timeout, place);
       return body(operands, in, out);
     });
@@ -131,7 +131,7 @@ WorkPtr TorchBackend::IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
     ready->record(TorchCuda().getStream(device));
     batch = [ready, device, staged = std::move(batch)](ProcessGroup::Runner run, TensorList in,
                                                        TensorList out, const Place& place) {
-      return Catching([&] {
+      return AsStatus([&] {
         const c10::Stream side = TorchCuda().getStreamFromGlobalPool(device, true);
         const c10::StreamGuard guard(side);
         ready->block(side);

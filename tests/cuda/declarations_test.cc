@@ -38,7 +38,7 @@ constexpr bool SameSignature(R (* /*ours*/)(Ours...), S (* /*theirs*/)(Theirs...
 #define SHOAL_EXPANDED(name) #name
 #define SHOAL_COMPARE(name, ...)             \
   EXPECT_STREQ(#name, SHOAL_EXPANDED(name)); \
-  EXPECT_TRUE(SameSignature(ours.name, &name)) << #name;
+  EXPECT_TRUE(SameSignature(ours.name, std::add_pointer_t<decltype(name)>())) << #name;
 
 TEST(Declarations, MatchTheDriver) {
   const cuda::Driver ours = {};
