@@ -7,7 +7,11 @@ trap 'chmod -R u+w "$folder"; rm -rf "$folder"' EXIT
 mkdir "$folder/project"
 cd "$folder/project"
 
-echo 'always --noenable_bzlmod' >.bazelrc
+cat >.bazelrc <<END
+always --noenable_bzlmod
+# The sandbox of Bazel 7 hides /tmp, where the checkout may be.
+build --sandbox_add_mount_pair=/tmp
+END
 cat >WORKSPACE <<END
 local_repository(name = "shoal", path = "$shoal")
 load("@shoal//third_party:repositories.bzl", "offline_rules", "shoal_dependencies")
