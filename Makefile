@@ -28,7 +28,7 @@ test-python: test-tools package
 	$(RUN) -m pytest $(ARGS)
 
 test-outside: build-tools
-	tests/outside_project.sh
+	tests/outside_project.sh $(ARGS)
 
 sanitize: sanitizer-tools
 	tools/sanitize.sh thread

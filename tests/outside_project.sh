@@ -1,5 +1,6 @@
 #!/bin/bash
 # Builds and runs a Bazel project that depends on this checkout, as docs/install.md describes.
+# With --nobuild it only resolves the project's targets, which saves compiling the library again.
 set -euo pipefail
 shoal=$(realpath "$(dirname "$0")/..")
 folder=$(mktemp -d)
@@ -45,6 +46,8 @@ int main(int, char** argv) {
   return shoal::CudaGroup::Create(*store, 0, 1, 999).ok();
 }
 END
-said=$("$shoal/tools/bazel.sh" --batch --output_base="$folder/output" run --noshow_progress //:main -- "$folder/store")
+"$shoal/tools/bazel.sh" --batch --output_base="$folder/output" build --noshow_progress "$@" //:main
+if [[ ${1:-} == --nobuild ]]; then exit; fi
+said=$(bazel-bin/main "$folder/store")
 echo "The outside project says: $said"
 [[ $said == "OK 42" ]]
