@@ -2,7 +2,6 @@
 costs, narrow floats, very large tensors, and one shared output."""
 
 import re
-import time
 from pathlib import Path
 
 import torch
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers "fake")
 
 import shoal
+from shoal._cli.measure import mean_seconds
 from shoal.testing import spawn
 
 MIB = 1 << 20
@@ -18,17 +18,8 @@ ROUNDS = 15
 
 def best(calls, repeats):
     """Each call's best round, in microseconds on the slower rank."""
-
-    def once(call):
-        dist.barrier()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        return (time.perf_counter() - start) / repeats * 1e6
-
-    took = torch.tensor([[once(call) for call in calls] for _ in range(ROUNDS)])
-    dist.all_reduce(took, dist.ReduceOp.MAX)
-    return took.amin(0).tolist()
+    took = [[mean_seconds(call, repeats) for call in calls] for _ in range(ROUNDS)]
+    return [min(times) * 1e6 for times in zip(*took, strict=True)]
 
 
 def reducing(size, dtype=torch.float32, group=None):

@@ -44,8 +44,13 @@ def measure(
             if expected is not None and name != "fake" and not torch.equal(output, expected):
                 raise AssertionError(f"{name} gave a wrong result for {operation} of {size} bytes")
             calls[name] = call
-        repeats = {name: int(_BATCH_SECONDS / _time(call, 1)) + 1 for name, call in calls.items()}
-        took = [{name: _time(calls[name], repeats[name]) for name in calls} for _ in range(rounds)]
+        repeats = {
+            name: int(_BATCH_SECONDS / mean_seconds(call, 1)) + 1 for name, call in calls.items()
+        }
+        took = [
+            {name: mean_seconds(calls[name], repeats[name]) for name in calls}
+            for _ in range(rounds)
+        ]
         timings += [Timing(operation, size, n, min(t[n] for t in took) * 1e6) for n in calls]
     _show_progress("")
     for group in groups.values():
@@ -59,7 +64,8 @@ def measure_on_rank(_rank: int, *arguments: Any) -> list[Timing]:
     return measure(*arguments)
 
 
-def _time(call: Callable[[], Any], repeats: int) -> float:
+def mean_seconds(call: Callable[[], Any], repeats: int) -> float:
+    """The time of one call on the slowest rank. All ranks must call this."""
     dist.barrier()
     start = time.perf_counter()
     for _ in range(repeats):
