@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 
 namespace shoal {
@@ -19,7 +20,10 @@ absl::Status ErrnoError(absl::string_view action) {
 
 absl::Status Annotate(absl::string_view context, const absl::Status& status) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  absl::Status annotated(status.code(), absl::StrCat(context, ": ", status.message()));
+  status.ForEachPayload(
+      [&](absl::string_view type, const absl::Cord& value) { annotated.SetPayload(type, value); });
+  return annotated;
 }
 
 }  // namespace shoal

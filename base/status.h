@@ -35,7 +35,7 @@ namespace shoal {
 // remedy where a resource limit is the cause.
 absl::Status ErrnoError(absl::string_view action);
 
-// `status` with "<context>: " in front of its message. OK stays OK.
+// `status` with "<context>: " in front of its message, and the same payloads. OK stays OK.
 absl::Status Annotate(absl::string_view context, const absl::Status& status);
 
 }  // namespace shoal
