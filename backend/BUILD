@@ -18,6 +18,16 @@ shoal_library(
 )
 
 shoal_library(
+    name = "reservation",
+    hdrs = ["reservation.h"],
+    deps = [
+        ":sequencer",
+        "//base:fork",
+        "@absl",
+    ],
+)
+
+shoal_library(
     name = "routing",
     srcs = ["routing.cc"],
     hdrs = ["routing.h"],
@@ -56,6 +66,7 @@ shoal_library(
     visibility = ["//visibility:public"],
     deps = [
         ":engine",
+        ":reservation",
         ":routing",
         ":traffic",
         "//allocator",

@@ -140,10 +140,11 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag) {
 
   const auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag);
   traffic_.Count(operation, route->Post(transfer), buffer.bytes());
+  Work work(weak_from_this(), transfer, transfer.get());
   if (auto block = transfer->done() ? nullptr : Retain(buffer.data)) {
-    transfer->Then([block = std::move(block)] {});
+    work.ReleaseWhenDone([block = std::move(block)] {});
   }
-  return {weak_from_this(), transfer, transfer.get()};
+  return work;
 }
 
 absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration timeout) {
@@ -176,6 +177,7 @@ void Engine::Hurry(const Transfer& transfer) {
   if (const std::shared_ptr<Communicator> route = communicator()) {
     route->Abort(absl::AbortedError(absl::StrCat(names_[rank_], ": ", cause.message())));
   }
+  sequencer_.EndReservations();
 }
 
 absl::Status Engine::failure() {

@@ -14,6 +14,7 @@
 #include "backend/sequencer.h"
 #include "backend/traffic.h"
 #include "backend/work.h"
+#include "base/callbacks.h"
 #include "base/deadline.h"
 #include "base/token.h"
 #include "collectives/collective.h"
@@ -44,6 +45,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void set_timeout(Duration timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
   uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
   const TrafficCounter& traffic() const { return traffic_; }
+  const CallbackQueue& callbacks() const { return callbacks_; }
+  Sequencer& sequencer() { return sequencer_; }
 
   absl::Status Run(const Collective& collective);
   absl::Status Run(absl::FunctionRef<absl::Status(Runner)> batch);
@@ -85,6 +88,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const RankNames names_;
   std::atomic<Duration> timeout_;
   TrafficCounter traffic_;
+  const CallbackQueue callbacks_;
   Sequencer sequencer_;
 
   // Changed only with both the turn and the mutex, so either is enough to read it.

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "allocator/allocator.h"
 #include "backend/engine.h"
+#include "backend/reservation.h"
 #include "backend/routing.h"
 #include "base/status.h"
 
@@ -127,6 +128,10 @@ absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* 
                      engine_->names().List(missing), " to reach a monitored barrier"));
   if (late != nullptr) *late = missing;
   return Annotate("monitored_barrier", failure());
+}
+
+void ProcessGroup::Reserve(Reservation& reservation) {
+  if (!stamp_.inherited()) reservation.Add({engine_, &engine_->sequencer()});
 }
 
 Duration ProcessGroup::timeout() const { return engine_->timeout(); }

@@ -29,6 +29,8 @@
 
 namespace shoal {
 
+class Reservation;
+
 struct GroupOptions {
   // The longest wait for a peer, in joining and in each call. It starts anew when data moves.
   Duration timeout = std::chrono::minutes(30);
@@ -86,6 +88,9 @@ class ProcessGroup {
   // A barrier, apart from the order of collectives, that fails the group unless all ranks arrive
   // within `timeout`. The ranks that did not are named in the error, and put in `late`.
   absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late = nullptr);
+
+  // For Shoal's own adapters: adds the position that a collective issued now would get.
+  void Reserve(Reservation& reservation);
 
   Duration timeout() const;
   void SetTimeout(Duration timeout);

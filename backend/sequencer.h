@@ -10,6 +10,7 @@
 #include <mutex>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/completion.h"
 
@@ -35,6 +36,15 @@ class Sequencer {
   // no thread could be started for it, and that it is not queued.
   absl::Status Enqueue(Task task, std::shared_ptr<Completion> completion);
 
+  // Queues a placeholder for `owner`. Nothing behind it runs until it is released, and what a
+  // thread queues inside IssueFor(owner) goes just in front of it. Reservation wraps these three.
+  void Reserve(const void* owner);
+  void Release(const void* owner);
+  static void IssueFor(const void* owner, absl::FunctionRef<void()> body);
+
+  // Releases every placeholder, and ignores later ones: for a group whose calls can only fail.
+  void EndReservations();
+
   // Runs queued tasks on this thread until `completion` is done or another thread has the turn.
   void Help(const Completion& completion);
 
@@ -48,6 +58,7 @@ class Sequencer {
   struct Entry {
     Task task;
     std::shared_ptr<Completion> completion;
+    const void* reserved_for = nullptr;  // Set in a placeholder, which has nothing else.
   };
 
   // The bits of `state_`, which lets a blocking call take and end its turn without the mutex.
@@ -56,6 +67,9 @@ class Sequencer {
   static constexpr uint32_t kQueued = 2;
 
   bool turn_is_free() const { return (state_.load() & kTaken) == 0; }
+  bool can_run() const { return turn_is_free() && !queue_.empty() && queue_.front().task; }
+  void Insert(Entry entry);
+  void Remove(absl::FunctionRef<bool(const void* owner)> matches);
   void RunFirst(std::unique_lock<std::mutex>& lock);
   void Serve();
 
@@ -66,6 +80,7 @@ class Sequencer {
   std::atomic<std::thread::id> turn_holder_;
   std::thread thread_;  // Serves for as long as it is named here.
   int leaving_ = 0;     // Threads that Stop is waiting for.
+  bool reservations_ended_ = false;
 };
 
 }  // namespace shoal

@@ -16,6 +16,21 @@ absl::Status Outcome(const Completion& completion, const Transfer* transfer) {
   return Annotate(NameOf(transfer->operation), completion.status());
 }
 
+struct QueueOfNoGroup {
+  CallbackQueue queue;
+};
+
+struct QueueOfReleases {
+  CallbackQueue queue;
+};
+
+void PostWhenDone(Completion& completion, CallbackQueue::Handle entry,
+                  std::function<void()> callback) {
+  completion.Then([entry = std::move(entry), callback = std::move(callback)]() mutable {
+    CallbackQueue::Post(entry, std::move(callback));
+  });
+}
+
 }  // namespace
 
 Work Work::Finished(absl::Status status) {
@@ -52,23 +67,31 @@ absl::Status Work::Wait(Duration timeout) const {
 void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
   if (stamp_.inherited()) return callback(Wait());
   const std::shared_ptr<Engine> engine = engine_.lock();
-  absl::StatusOr<std::shared_ptr<void>> thread = ReserveCallbackThread();
-  if (!thread.ok()) {
+  const CallbackQueue& queue = engine ? engine->callbacks() : PerProcess<QueueOfNoGroup>().queue;
+  const absl::StatusOr<CallbackQueue::Handle> entry = queue.Register(
+      transfer_ != nullptr ? CallbackQueue::Order::kAnyTime : CallbackQueue::Order::kAsReady);
+  if (!entry.ok()) {
     // The callback can run only here, so the work must end first.
-    if (engine && !done()) engine->Abort(thread.status());
+    if (engine && !done()) engine->Abort(entry.status());
     return callback(Wait());
   }
   if (engine && transfer_ != nullptr) {
     transfer_->Expect(engine->timeout());
     engine->Hurry(*transfer_);
   }
-  completion_->Then([callback = std::move(callback), completion = completion_,
-                     thread = *std::move(thread),
-                     transfer = transfer_] { callback(Outcome(*completion, transfer)); });
+  PostWhenDone(*completion_, *entry,
+               [callback = std::move(callback), completion = completion_, transfer = transfer_] {
+                 callback(Outcome(*completion, transfer));
+               });
 }
 
 void Work::ReleaseWhenDone(std::function<void()> release) const {
-  if (!stamp_.inherited()) completion_->Then(std::move(release));
+  if (stamp_.inherited()) return;
+  const absl::StatusOr<CallbackQueue::Handle> entry =
+      PerProcess<QueueOfReleases>().queue.RegisterApart();
+  if (entry.ok()) return PostWhenDone(*completion_, *entry, std::move(release));
+  // With no thread to release it on, what `release` holds is kept for ever.
+  [[maybe_unused]] const auto* kept = new std::function<void()>(std::move(release));
 }
 
 int Work::source() const {

@@ -33,14 +33,16 @@ class Work {
   absl::Status Wait(Duration timeout) const;
 
   // Calls `callback` with the outcome, on another thread, where it may use the group and wait.
-  // Callbacks run in the order in which their work ends. If no thread can be started, the group
-  // fails, and the callback runs on this one.
+  // A group's callbacks run one at a time, in the order in which their work ends, except that those
+  // which a callback registers come straight after it, and may run while it waits for them. If no
+  // thread can be started, the group fails, and the callback runs on this one.
   void OnDone(std::function<void(const absl::Status&)> callback) const;
 
   // The rank whose message a receive got. Valid once it has succeeded.
   int source() const;
 
-  // Runs `release` like a callback, but does not count as waiting: see ProcessGroup::Receive.
+  // Runs `release` on another thread once the work is done, apart from all callbacks. This does not
+  // count as waiting: see ProcessGroup::Receive.
   void ReleaseWhenDone(std::function<void()> release) const;
 
  private:

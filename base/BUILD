@@ -83,6 +83,7 @@ shoal_library(
     deps = [
         ":deadline",
         ":fork",
+        ":interrupt",
         ":status",
         ":thread",
         "@absl",
@@ -94,7 +95,6 @@ shoal_library(
     srcs = ["completion.cc"],
     hdrs = ["completion.h"],
     deps = [
-        ":callbacks",
         ":deadline",
         ":interrupt",
         ":status",

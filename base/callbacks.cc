@@ -1,131 +1,235 @@
 #include "base/callbacks.h"
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <list>
 #include <mutex>
+#include <optional>
 #include <utility>
 
+#include "base/deadline.h"
 #include "base/fork.h"
+#include "base/interrupt.h"
 #include "base/status.h"
 #include "base/thread.h"
 
 namespace shoal {
 namespace {
 
-constexpr Duration kStuckAfter = std::chrono::seconds(2);
+using Handle = CallbackQueue::Handle;
+using Order = CallbackQueue::Order;
 
-// A thread with nothing to do for this long exits, so that none outstays the groups it served.
+// A thread with nothing registered for this long exits, so that none outstays the group it served.
 constexpr Duration kIdleLife = std::chrono::seconds(1);
 
-constinit thread_local bool in_callback = false;
-
-class CallbackPool {
- public:
-  void Post(std::function<void()> callback, bool nested) {
-    const std::lock_guard lock(mutex_);
-    (nested ? nested_ : ordered_).push_back(std::move(callback));
-    Recruit();
-  }
-
-  absl::StatusOr<std::shared_ptr<void>> Reserve() {
-    const std::lock_guard lock(mutex_);
-    // A running callback's thread will do, unless that callback is the one that waits.
-    if (idle_ == 0 && (running_ == 0 || in_callback) && !stopped_)
-      SHOAL_RETURN_IF_ERROR(AddThread());
-    ++reservations_;
-    return std::shared_ptr<void>(this, [this, stamp = ProcessStamp()](void*) {
-      if (stamp.inherited()) return;
-      const std::lock_guard lock(mutex_);
-      --reservations_;
-    });
-  }
-
-  void Stop(Deadline deadline) {
-    std::unique_lock lock(mutex_);
-    drained_.wait_for(lock, deadline.Remaining(), [this] { return running_ == 0 && !queued(); });
-    stopped_ = true;
-  }
-
- private:
-  bool queued() const { return !nested_.empty() || !ordered_.empty(); }
-
-  // Keeps one thread free while anything is queued. If none can be started, a running callback's
-  // thread or the next Post picks the queue up.
-  void Recruit() {
-    if (stopped_ || !queued()) return;
-    if (idle_ > 0) {
-      posted_.notify_one();
-    } else {
-      AddThread().IgnoreError();
-    }
-  }
-
-  absl::Status AddThread() {
-    SHOAL_ASSIGN_OR_RETURN(std::thread thread, StartThread("shoal-callback", [this] { Serve(); }));
-    thread.detach();
-    ++idle_;
-    return absl::OkStatus();
-  }
-
-  // The queue whose first callback may start now, if any.
-  std::deque<std::function<void()>>* Ready() {
-    if (stopped_) return nullptr;
-    if (!nested_.empty()) return &nested_;
-    if (!ordered_.empty() && (running_ == 0 || stuck_.Expired())) return &ordered_;
-    return nullptr;
-  }
-
-  void Serve() {
-    in_callback = true;
-    std::unique_lock lock(mutex_);
-    while (true) {
-      if (!posted_.wait_for(lock, kIdleLife, [this] { return Ready() != nullptr; })) {
-        if (!stopped_ && (queued() || (reservations_ > 0 && idle_ == 1))) continue;
-        --idle_;
-        return;
-      }
-      std::deque<std::function<void()>>& queue = *Ready();
-      std::function<void()> callback = std::move(queue.front());
-      queue.pop_front();
-      --idle_;
-      ++running_;
-      stuck_ = Deadline::After(kStuckAfter);
-      Recruit();
-      lock.unlock();
-      callback();
-      callback = nullptr;
-      lock.lock();
-      --running_;
-      ++idle_;
-      drained_.notify_all();
-    }
-  }
-
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::condition_variable drained_;
-  std::deque<std::function<void()>> ordered_;
-  std::deque<std::function<void()>> nested_;
-  Deadline stuck_ = Deadline::Never();
-  int idle_ = 0;
-  int running_ = 0;
-  int reservations_ = 0;
-  bool stopped_ = false;
+// The callbacks that one running callback has registered, or those of no callback.
+struct Level {
+  std::deque<Handle> in_order;  // The first holds back the rest until it is ready.
+  std::deque<Handle> any_time;  // All are ready.
 };
+
+// One mutex guards every queue, as it is held only to move a pointer or to start a thread.
+struct AllQueues {
+  std::mutex mutex;
+  std::condition_variable drained;
+  std::list<CallbackQueue::State*> served;  // Once for each thread.
+  uint64_t posts = 0;
+  bool stopped = false;
+};
+
+// What the calling thread is running, if it is a queue's.
+struct Running {
+  ProcessStamp stamp;
+  std::shared_ptr<CallbackQueue::State> queue;
+  std::shared_ptr<Level> level;
+  std::shared_ptr<CallbackQueue::State> for_other_queues;
+};
+constinit thread_local Running* running = nullptr;
 
 }  // namespace
 
-void PostCallback(std::function<void()> callback, bool nested) {
-  PerProcess<CallbackPool>().Post(std::move(callback), nested);
+struct CallbackQueue::Entry {
+  std::shared_ptr<State> queue;
+  std::weak_ptr<Level> level;  // Expired once the callback that registered this has returned.
+  Order order;
+  bool queued = false;
+  uint64_t posted_as = 0;  // From 1, once it is ready.
+  std::function<void()> callback;
+};
+
+struct CallbackQueue::State {
+  // The list whose first callback may start now, if any. Only the innermost level's may.
+  std::deque<Handle>* Startable() {
+    Level& level = *levels.back();
+    const uint64_t first = level.in_order.empty() ? 0 : level.in_order.front()->posted_as;
+    if (level.any_time.empty()) return first == 0 ? nullptr : &level.in_order;
+    return first != 0 && first < level.any_time.front()->posted_as ? &level.in_order
+                                                                   : &level.any_time;
+  }
+
+  // When a callback returns, its nested callbacks take its place.
+  void Leave(const std::shared_ptr<Level>& level) {
+    const auto at = std::ranges::find(levels, level);
+    Level& outer = **std::prev(at);
+    outer.in_order.insert(outer.in_order.begin(), level->in_order.begin(), level->in_order.end());
+    outer.any_time.insert(outer.any_time.end(), level->any_time.begin(), level->any_time.end());
+    levels.erase(at);
+  }
+
+  // The outermost level, and then one for each running callback.
+  std::list<std::shared_ptr<Level>> levels = {std::make_shared<Level>()};
+  std::condition_variable changed;
+  int threads = 0;
+  int64_t not_started = 0;
+  bool private_to_a_thread = false;
+};
+
+namespace {
+
+void ServeQueue(const std::shared_ptr<CallbackQueue::State>& queue) {
+  auto& all = PerProcess<AllQueues>();
+  Running current = {.queue = queue};
+  std::unique_lock lock(all.mutex);
+  const auto can_start = [&] { return !all.stopped && queue->Startable() != nullptr; };
+  while (true) {
+    if (!queue->changed.wait_for(lock, kIdleLife, can_start)) {
+      if (queue->not_started > 0 && !all.stopped) continue;
+      // The threads that stay are enough for the callbacks that are running.
+      --queue->threads;
+      all.served.erase(std::ranges::find(all.served, queue.get()));
+      return;
+    }
+    std::deque<Handle>& list = *queue->Startable();
+    std::function<void()> callback = std::exchange(list.front()->callback, nullptr);
+    list.pop_front();
+    --queue->not_started;
+    current.level = queue->levels.emplace_back(std::make_shared<Level>());
+    lock.unlock();
+    running = &current;
+    callback();
+    callback = nullptr;
+    running = nullptr;
+    lock.lock();
+    queue->Leave(std::exchange(current.level, nullptr));
+    all.drained.notify_all();
+  }
 }
 
-absl::StatusOr<std::shared_ptr<void>> ReserveCallbackThread() {
-  return PerProcess<CallbackPool>().Reserve();
+// A level can run once there is a thread for it, and one for each level around it. Needs the mutex.
+absl::Status EnsureThreads(const std::shared_ptr<CallbackQueue::State>& queue,
+                           const std::shared_ptr<Level>& level) {
+  const auto depth = std::distance(queue->levels.begin(), std::ranges::find(queue->levels, level));
+  while (queue->threads <= depth) {
+    SHOAL_ASSIGN_OR_RETURN(std::thread thread,
+                           StartThread("shoal-callback", [queue] { ServeQueue(queue); }));
+    thread.detach();
+    ++queue->threads;
+    PerProcess<AllQueues>().served.push_back(queue.get());
+  }
+  return absl::OkStatus();
 }
 
-bool InCallback() { return in_callback; }
+struct Destination {
+  std::shared_ptr<CallbackQueue::State> queue;
+  std::shared_ptr<Level> level;
+  bool nested = false;
+};
 
-void StopCallbacks(Deadline deadline) { PerProcess<CallbackPool>().Stop(deadline); }
+// Two groups' callbacks may each wait for one that they registered with the other group. So those
+// go to neither group's queue, but to one that belongs to the registering thread. Needs the mutex.
+Destination DestinationFor(const std::shared_ptr<CallbackQueue::State>& queue) {
+  if (!InCallback()) return {queue, queue->levels.front()};
+  if (running->queue == queue || running->queue->private_to_a_thread) {
+    return {running->queue, running->level, running->queue == queue};
+  }
+  std::shared_ptr<CallbackQueue::State>& own = running->for_other_queues;
+  if (own == nullptr) own = std::make_shared<CallbackQueue::State>();
+  own->private_to_a_thread = true;
+  return {own, own->levels.front()};
+}
+
+absl::StatusOr<Handle> RegisterAt(const Destination& at, Order order) {
+  SHOAL_RETURN_IF_ERROR(EnsureThreads(at.queue, at.level));
+  const bool at_once = order == Order::kAsRegistered || (order == Order::kAsReady && at.nested);
+  auto entry = std::make_shared<CallbackQueue::Entry>(CallbackQueue::Entry{
+      .queue = at.queue, .level = at.level, .order = order, .queued = at_once});
+  if (at_once) at.level->in_order.push_back(entry);
+  ++at.queue->not_started;
+  return entry;
+}
+
+}  // namespace
+
+CallbackQueue::CallbackQueue() : state_(std::make_shared<State>()) {}
+
+absl::StatusOr<Handle> CallbackQueue::Register(Order order) const {
+  const std::lock_guard lock(PerProcess<AllQueues>().mutex);
+  return RegisterAt(DestinationFor(state_), order);
+}
+
+absl::StatusOr<Handle> CallbackQueue::RegisterApart() const {
+  const std::lock_guard lock(PerProcess<AllQueues>().mutex);
+  return RegisterAt({state_, state_->levels.front()}, Order::kAnyTime);
+}
+
+void CallbackQueue::Post(const Handle& entry, std::function<void()> callback) {
+  auto& all = PerProcess<AllQueues>();
+  const std::lock_guard lock(all.mutex);
+  entry->callback = std::move(callback);
+  entry->posted_as = ++all.posts;
+  if (!std::exchange(entry->queued, true)) {
+    std::shared_ptr<Level> level = entry->level.lock();
+    if (level == nullptr) level = entry->queue->levels.front();
+    (entry->order == Order::kAnyTime ? level->any_time : level->in_order).push_back(entry);
+  }
+  entry->queue->changed.notify_one();
+}
+
+void CallbackQueue::Adopt(const Handle& entry) {
+  if (!InCallback() || running->queue != entry->queue) return;
+  const std::lock_guard lock(PerProcess<AllQueues>().mutex);
+  if (!EnsureThreads(running->queue, running->level).ok()) return;
+  entry->level = running->level;
+  for (const std::shared_ptr<Level>& outer : running->queue->levels) {
+    if (outer == running->level) break;
+    if (std::erase(outer->in_order, entry) > 0) running->level->in_order.push_back(entry);
+    if (std::erase(outer->any_time, entry) > 0) running->level->any_time.push_back(entry);
+  }
+  entry->queue->changed.notify_one();
+}
+
+bool CallbackQueue::IsIdle() const {
+  const std::lock_guard lock(PerProcess<AllQueues>().mutex);
+  const Destination at = DestinationFor(state_);
+  return at.level == at.queue->levels.back() && at.level->in_order.empty();
+}
+
+bool InCallback() { return running != nullptr && !running->stamp.inherited(); }
+
+absl::Status DrainCallbacks(bool stop) {
+  auto& all = PerProcess<AllQueues>();
+  const auto drained = [&] {
+    return all.stopped || std::ranges::all_of(all.served, [](CallbackQueue::State* queue) {
+             return queue->levels.size() == 1 && queue->Startable() == nullptr;
+           });
+  };
+  absl::Status status;
+  std::unique_lock lock(all.mutex);
+  while (status.ok() && !InCallback() && !all.drained.wait_for(lock, kWatchInterval, drained)) {
+    lock.unlock();
+    status = CheckInterrupt();
+    lock.lock();
+  }
+  all.stopped |= stop;
+  return status;
+}
+
+bool CallbacksStopped() {
+  auto& all = PerProcess<AllQueues>();
+  const std::lock_guard lock(all.mutex);
+  return all.stopped;
+}
 
 }  // namespace shoal

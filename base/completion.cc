@@ -13,8 +13,8 @@ void Completion::Finish(absl::Status status) {
   status_ = std::move(status);
   done_.store(true, std::memory_order_release);
   finished_.notify_all();
-  for (std::function<void()>& callback : callbacks_) PostCallback(std::move(callback), nested_);
-  callbacks_.clear();
+  for (const std::function<void()>& hook : hooks_) hook();
+  hooks_.clear();
 }
 
 absl::Status Completion::Await(Deadline deadline) {
@@ -35,12 +35,12 @@ void Completion::AwaitUninterruptibly() {
   finished_.wait(lock, [this] { return done(); });
 }
 
-void Completion::Then(std::function<void()> callback) {
+void Completion::Then(std::function<void()> hook) {
   const std::lock_guard lock(mutex_);
   if (done()) {
-    PostCallback(std::move(callback), nested_);
+    hook();
   } else {
-    callbacks_.push_back(std::move(callback));
+    hooks_.push_back(std::move(hook));
   }
 }
 

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "base/callbacks.h"
 #include "base/deadline.h"
 
 namespace shoal {
@@ -17,7 +16,7 @@ namespace shoal {
 // keep the object alive until that returns.
 class Completion {
  public:
-  // Runs no callback on this thread, so it may be called under a lock.
+  // Runs none of a user's code, so it may be called under a lock.
   void Finish(absl::Status status);
 
   bool done() const { return done_.load(std::memory_order_acquire); }
@@ -31,16 +30,16 @@ class Completion {
   // For an end that is known to be near, as after an abort.
   void AwaitUninterruptibly();
 
-  // Runs and then destroys `callback` on a callback thread, once done.
-  void Then(std::function<void()> callback);
+  // Runs `hook` once done: at once, or else inside Finish. It must not block or take a group's
+  // locks, so anything longer belongs on a CallbackQueue.
+  void Then(std::function<void()> hook);
 
  private:
-  const bool nested_ = InCallback();
   std::mutex mutex_;
   std::condition_variable finished_;
   std::atomic<bool> done_{false};
   absl::Status status_;
-  std::vector<std::function<void()>> callbacks_;
+  std::vector<std::function<void()>> hooks_;
 };
 
 }  // namespace shoal

@@ -106,7 +106,7 @@ void BindBackend(py::module_& module) {
 // the program's own exit handlers, and are left once it has gone.
 void PrepareForExit() {
   const auto stop_threads = [] {
-    StopCallbacks(Deadline::After(std::chrono::seconds(2)));
+    DrainCallbacks(/*stop=*/true).IgnoreError();
     ParkThreadsThatOutlivePython();
   };
   py::module_::import("atexit").attr("register")(py::cpp_function(stop_threads, ReleasesGil()));
