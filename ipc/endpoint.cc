@@ -18,6 +18,10 @@
 namespace shoal::ipc {
 namespace {
 
+// The reply to a request, with the descriptor if it is on offer. Any other reply says why a
+// descriptor that is on offer could not be sent.
+constexpr absl::string_view kReply = "!";
+
 UninheritedFd Duplicate(int fd) {
   return UninheritedFd::Open([fd] { return fcntl(fd, F_DUPFD_CLOEXEC, 0); });
 }
@@ -83,7 +87,9 @@ class Endpoint {
     // Held while sending, so that the owner can't close the descriptor meanwhile.
     const std::lock_guard lock(mutex_);
     const auto offer = offers_.find(secret);
-    Send(caller.get(), "!", offer == offers_.end() ? -1 : offer->second).IgnoreError();
+    const absl::Status sent =
+        Send(caller.get(), kReply, offer == offers_.end() ? -1 : offer->second);
+    if (!sent.ok()) Send(caller.get(), sent.message()).IgnoreError();
   }
 
   const Address address_ = Token::Random();
@@ -127,6 +133,9 @@ absl::StatusOr<UniqueFd> Fetch(const Voucher& voucher, Deadline deadline) {
   if (!socket.ok()) return socket.status();
   SHOAL_RETURN_IF_ERROR(Send(socket->get(), Encode(voucher.secret)));
   SHOAL_ASSIGN_OR_RETURN(Message reply, Receive(socket->get(), deadline));
+  if (reply.bytes != kReply) {
+    return absl::ResourceExhaustedError("the peer could not pass a descriptor: " + reply.bytes);
+  }
   if (!reply.fd.valid()) return absl::PermissionDeniedError("the peer makes no such offer");
   return std::move(reply.fd);
 }

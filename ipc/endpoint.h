@@ -51,7 +51,8 @@ class Offer {
 };
 
 // A duplicate of the offered descriptor. NotFound if its process is gone, PermissionDenied if the
-// offer is withdrawn or was never made. Thread-safe, like everything in this file.
+// offer is withdrawn or was never made, ResourceExhausted if either side is at a limit of the
+// system's. Thread-safe, like everything in this file.
 absl::StatusOr<UniqueFd> Fetch(const Voucher& voucher, Deadline deadline);
 
 }  // namespace shoal::ipc

@@ -87,6 +87,11 @@ absl::Status Send(int socket, absl::string_view bytes, int fd) {
   }
   if (sendmsg(socket, &header, MSG_NOSIGNAL) >= 0) return absl::OkStatus();
   if (errno == EPIPE || errno == ECONNRESET) return absl::NotFoundError("the peer has hung up");
+  if (errno == ETOOMANYREFS) {
+    return absl::ResourceExhaustedError(
+        "too many descriptors are in flight between this user's processes (ETOOMANYREFS). Raise "
+        "the descriptor limit with `ulimit -n`");
+  }
   return ErrnoError("writing to a peer");
 }
 

@@ -28,7 +28,8 @@ absl::StatusOr<UninheritedFd> Connect(const Token& name);
 // PermissionDenied for another user's connection, which is closed.
 absl::StatusOr<UninheritedFd> Accept(int listener);
 
-// Sends `bytes`, which must not be empty, and `fd` unless it is negative.
+// Sends `bytes`, which must not be empty, and `fd` unless it is negative. ResourceExhausted if this
+// user has more descriptors in unread messages than this process may have open.
 absl::Status Send(int socket, absl::string_view bytes, int fd = -1);
 
 // The next message. NotFound once the peer has closed the socket.
