@@ -35,6 +35,7 @@ shoal_library(
     deps = [
         ":segment",
         "//base:token",
+        "@absl",
     ],
 )
 

@@ -80,6 +80,11 @@ absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline) {
   return Annotate("receiving shared memory", Explain(block.status(), *decoded, deadline));
 }
 
+bool AwaitsImport(absl::string_view ticket) {
+  const absl::StatusOr<Ticket> decoded = allocator::DecodeTicket(ticket);
+  return decoded.ok() && BlockTable::Get().IsOpen(*decoded);
+}
+
 absl::Status AwaitImports(Deadline deadline) {
   BlockTable* table = BlockTable::IfUsed();
   while (table != nullptr && table->HasOpenTickets()) {

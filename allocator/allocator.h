@@ -45,6 +45,9 @@ absl::StatusOr<std::string> Export(const void* pointer);
 // for a damaged ticket, FailedPrecondition for a used one, PermissionDenied for another user's.
 absl::StatusOr<BlockRef> Import(absl::string_view ticket, Deadline deadline);
 
+// Whether `ticket`, which this process made, is still to be imported.
+bool AwaitsImport(absl::string_view ticket);
+
 // Waits until every ticket that this process made has been imported, after which it may end.
 absl::Status AwaitImports(Deadline deadline);
 

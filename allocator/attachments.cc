@@ -1,19 +1,36 @@
 #include "allocator/attachments.h"
 
+#include <fcntl.h>
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+
 namespace shoal::allocator {
 namespace {
 
-// Leaves three quarters of the descriptors to the program.
-size_t IdleLimit() {
+// Enough to start a process, which inherits them and then opens a few of its own.
+constexpr size_t kReservedDescriptors = 32;
+
+size_t DescriptorLimit() {
   rlimit limit = {};
   getrlimit(RLIMIT_NOFILE, &limit);
-  return std::min<rlim_t>(limit.rlim_cur / 4, 1024);
+  return limit.rlim_cur;
+}
+
+// Leaves three quarters of the descriptors to the program.
+size_t IdleLimit() { return std::min<size_t>(DescriptorLimit() / 4, 1024); }
+
+// Counts from the top, where the free ones usually are, and opens none.
+bool HasReserve(size_t limit) {
+  size_t unused = 0;
+  for (size_t fd = limit; fd > 0 && unused < kReservedDescriptors; --fd) {
+    if (fcntl(static_cast<int>(fd - 1), F_GETFD) < 0) ++unused;
+  }
+  return unused == kReservedDescriptors;
 }
 
 }  // namespace
@@ -23,6 +40,15 @@ std::shared_ptr<Segment> Attachments::Find(const Token& id) {
   if (entry == entries_.end()) return nullptr;
   entry->second.found = ++clock_;
   return entry->second.segment;
+}
+
+absl::Status Attachments::CheckRoom() const {
+  const size_t limit = DescriptorLimit();
+  if (entries_.size() < limit / 2 || HasReserve(limit)) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "too many open files: this process holds memory in ", entries_.size(),
+      " segments of other processes, at one descriptor each, and may have ", limit,
+      " descriptors. Keep copies of what it receives, or raise the limit with `ulimit -n`"));
 }
 
 void Attachments::Add(const std::shared_ptr<Segment>& segment) {

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 
+#include "absl/status/status.h"
 #include "allocator/segment.h"
 #include "base/token.h"
 
@@ -18,6 +19,10 @@ class Attachments {
  public:
   // Null if the segment is not mapped.
   std::shared_ptr<Segment> Find(const Token& id);
+
+  // ResourceExhausted if these segments have most of the process's descriptors, and few are left.
+  // A program needs those to report the shortage: a pool that can't start a worker hangs.
+  absl::Status CheckRoom() const;
 
   // Does nothing if it is there already.
   void Add(const std::shared_ptr<Segment>& segment);

@@ -173,6 +173,12 @@ absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadl
   return Publish(std::move(entry));
 }
 
+bool BlockTable::IsOpen(const Ticket& ticket) {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<Segment> segment = FindSegment(ticket.segment);
+  return segment != nullptr && segment->ledger().IsOpen(ticket.claim);
+}
+
 bool BlockTable::HasOpenTickets() {
   const std::lock_guard lock(mutex_);
   return attachments_.HasOpenTickets() ||
@@ -205,6 +211,7 @@ absl::StatusOr<std::shared_ptr<Segment>> BlockTable::Attach(const Token& id,
     const std::lock_guard lock(mutex_);
     if (std::shared_ptr<Segment> segment = FindSegment(id)) return segment;
     attachments_.Prune(/*spare_recent=*/false);
+    SHOAL_RETURN_IF_ERROR(attachments_.CheckRoom());
   }
   SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<ipc::SharedMemory> memory,
                          ipc::SharedMemory::Attach(id, voucher, deadline));

@@ -45,6 +45,7 @@ class BlockTable {
   BlockRef Find(const void* pointer);
   absl::StatusOr<Ticket> Export(const void* pointer);
   absl::StatusOr<BlockRef> Import(const Ticket& ticket, Deadline deadline);
+  bool IsOpen(const Ticket& ticket);
   bool HasOpenTickets();
   void RecordStream(const void* pointer, const Stream& stream);
   std::optional<Location> Locate(const void* pointer, size_t bytes);

@@ -9,6 +9,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <map>
 #include <optional>
@@ -60,6 +61,16 @@ Deadline AfterSeconds(std::optional<double> seconds) {
   return Deadline::After(absl::ToChronoNanoseconds(absl::Seconds(std::max(0.0, *seconds))));
 }
 
+// Keeps torch from moving memory that a peer or a stream uses. A program that has no such memory
+// never comes here. Any thread may call it: DDP allocates its buckets without the GIL.
+void InstallTorchHooks() {
+  static constinit std::atomic<bool> installed = false;
+  if (installed.load() || Py_IsInitialized() == 0) return;
+  const py::gil_scoped_acquire gil;
+  py::module_::import("shoal._pickling").attr("install")();
+  installed.store(true);
+}
+
 // Copies that are queued. Each holds those of its storages that the allocator can't look after.
 class QueuedCopies {
  public:
@@ -69,6 +80,7 @@ class QueuedCopies {
   }
 
   void Enqueue(const at::Tensor& destination, const at::Tensor& source) {
+    InstallTorchHooks();
     const Stream stream = CurrentStream();
     Check(stream.Enqueue(CopyTask(destination, source)));
     Copy copy = {stream.Record()};
@@ -126,6 +138,7 @@ class QueuedCopies {
 };
 
 void Share(const c10::Storage& storage, bool pinned) {
+  InstallTorchHooks();
   if (IsShared(storage)) return;
   QueuedCopies::Get().Finish(storage);
   if (!IsShared(storage)) MoveToShared(storage, pinned);  // Another thread may have meanwhile.
@@ -203,6 +216,7 @@ SentStorage SendStorage(const c10::Storage& storage) {
 }
 
 c10::Storage ReceiveStorage(const SentStorage& sent) {
+  InstallTorchHooks();
   const std::string ticket = std::get<0>(sent);
   const size_t offset = std::get<1>(sent);
   const size_t bytes = std::get<2>(sent);
@@ -294,6 +308,7 @@ void BindMemory(py::module_& module) {
   });
   module.def("send_tensor", &SendTensor);
   module.def("receive_tensor", &ReceiveTensor);
+  module.def("awaits_receiver", [](const std::string& ticket) { return AwaitsImport(ticket); });
   module.def("await_receivers", [](double seconds) {
     const absl::Status status = WithoutGil([&] { return AwaitImports(AfterSeconds(seconds)); });
     if (!absl::IsDeadlineExceeded(status)) Check(status);
@@ -361,6 +376,7 @@ void BindStreams(py::module_& module) {
 }  // namespace
 
 void BindSharedTensors(py::module_& module) {
+  SetBeforeSharing(InstallTorchHooks);
   BindMemory(module);
   BindStreams(module);
 }

@@ -17,6 +17,8 @@
 namespace shoal::torch_adapter {
 namespace {
 
+void (*before_sharing)() = nullptr;
+
 // What a DataPtr of Shoal's owns.
 struct Holding {
   BlockRef block;
@@ -101,8 +103,11 @@ class Elements {
 
 }  // namespace
 
+void SetBeforeSharing(void (*prepare)()) { before_sharing = prepare; }
+
 at::Tensor EmptyShared(c10::IntArrayRef sizes, c10::ScalarType dtype, Memory::Kind kind) {
   TORCH_CHECK_TYPE(!c10::isQIntType(dtype), "Shoal does not make quantized tensors");
+  if (before_sharing != nullptr) before_sharing();
   const auto key = kind == Memory::Kind::kGpu ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   return at::detail::empty_generic(sizes, SharedAllocator(kind), c10::DispatchKeySet(key), dtype,
                                    std::nullopt);

@@ -15,6 +15,10 @@
 
 namespace shoal::torch_adapter {
 
+// Sets what EmptyShared calls first, on its own thread, to prepare the process for such tensors.
+// Call it before any other thread uses this file.
+void SetBeforeSharing(void (*prepare)());
+
 // An uninitialized tensor, whose storage stays in shared memory when it is resized. For other kinds
 // than the host's, torch must have started CUDA, and the GPU is its current one.
 at::Tensor EmptyShared(c10::IntArrayRef sizes, c10::ScalarType dtype,
