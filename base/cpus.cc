@@ -22,31 +22,30 @@ uint32_t WholeCores(std::istream& quota_in, std::istream& period_in) {
   return static_cast<uint32_t>(std::clamp<int64_t>(quota / period, 1, UINT32_MAX));
 }
 
-uint32_t QuotaAt(const std::string& group) {
-  std::ifstream v2("/sys/fs/cgroup" + group + "/cpu.max");
+uint32_t QuotaAt(const std::string& root, const std::string& group) {
+  std::ifstream v2(root + "/sys/fs/cgroup" + group + "/cpu.max");
   if (v2) return WholeCores(v2, v2);
-  std::ifstream quota("/sys/fs/cgroup/cpu" + group + "/cpu.cfs_quota_us");
-  std::ifstream period("/sys/fs/cgroup/cpu" + group + "/cpu.cfs_period_us");
+  std::ifstream quota(root + "/sys/fs/cgroup/cpu" + group + "/cpu.cfs_quota_us");
+  std::ifstream period(root + "/sys/fs/cgroup/cpu" + group + "/cpu.cfs_period_us");
   return WholeCores(quota, period);
 }
 
-// The tightest quota from this process's cgroup up to the root.
-uint32_t CgroupQuota() {
-  uint32_t quota = QuotaAt("");
-  std::ifstream groups("/proc/self/cgroup");
+}  // namespace
+
+uint32_t CgroupQuota(const std::string& root) {
+  uint32_t quota = QuotaAt(root, "");
+  std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     const bool controls_cpu = absl::StartsWith(line, "0::") || absl::StrContains(line, ":cpu:") ||
                               absl::StrContains(line, ":cpu,");
     if (!controls_cpu || !absl::StrContains(line, '/')) continue;
     for (std::string group = line.substr(line.find('/')); !group.empty();
          group.resize(group.rfind('/'))) {
-      quota = std::min(quota, QuotaAt(group));
+      quota = std::min(quota, QuotaAt(root, group));
     }
   }
   return quota;
 }
-
-}  // namespace
 
 CpuAllowance CpuAllowance::OfThisProcess() {
   CpuAllowance allowance = {.quota = CgroupQuota()};

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 
 namespace shoal {
 
@@ -18,6 +19,10 @@ struct CpuAllowance {
   std::array<uint32_t, 32> affinity = {};  // A bit for each CPU.
   uint32_t quota = UINT32_MAX;             // The cgroup's limit, in whole cores.
 };
+
+// The tightest CPU quota from this process's cgroup up to the root, in whole cores and at least
+// one. UINT32_MAX if there is none. /proc and /sys are looked for under `root`.
+uint32_t CgroupQuota(const std::string& root = "");
 
 }  // namespace shoal
 

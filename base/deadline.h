@@ -15,9 +15,11 @@ using Duration = std::chrono::nanoseconds;
 // A timeout that never ends.
 inline constexpr Duration kForever = Duration::max();
 
-// Saturates, where the implicit conversion would overflow past 292 years.
+// A timeout of torch's. One of over 292 years, which Duration can't hold, is for ever. So is one
+// that far below zero: torch's bindings overflow on `timedelta.max`, and hand over such a value.
 constexpr Duration ToDuration(std::chrono::milliseconds timeout) {
-  return timeout < std::chrono::floor<std::chrono::milliseconds>(kForever) ? timeout : kForever;
+  constexpr auto kLongest = std::chrono::floor<std::chrono::milliseconds>(kForever);
+  return -kLongest < timeout && timeout < kLongest ? timeout : kForever;
 }
 
 // A point on the monotonic clock after which a wait gives up.

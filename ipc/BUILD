@@ -42,11 +42,17 @@ shoal_library(
 )
 
 shoal_library(
+    name = "file_size_limit",
+    hdrs = ["file_size_limit.h"],
+)
+
+shoal_library(
     name = "shared_memory",
     srcs = ["shared_memory.cc"],
     hdrs = ["shared_memory.h"],
     deps = [
         ":endpoint",
+        ":file_size_limit",
         "//base:deadline",
         "//base:fork",
         "//base:mapping",

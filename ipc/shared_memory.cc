@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <condition_variable>
 #include <map>
@@ -13,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/fork.h"
 #include "base/status.h"
+#include "ipc/file_size_limit.h"
 
 namespace shoal::ipc {
 
@@ -71,7 +73,7 @@ namespace {
 
 absl::StatusOr<UniqueFd> CreateSealedFile(const char* label, size_t size) {
   UniqueFd fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!fd.valid() || ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
+  if (!fd.valid() || !FileMayReach(size) || ftruncate(fd.get(), static_cast<off_t>(size)) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
     return ErrnoError(absl::StrCat("creating ", size, " bytes of shared memory (memfd_create)"));
   }
@@ -95,11 +97,23 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Attach(const Token& 
   return PerProcess<SharedMemoryTable>().FindOrOpen(id, [&] { return Fetch(voucher, deadline); });
 }
 
+// Before Linux 6.11, any signal interrupts fallocate, which then gives back all that it has got. So
+// under a sampling profiler a large call never ends, and the steps must fit between two signals.
 absl::Status SharedMemory::Reserve(size_t offset, size_t size) const {
-  while (fallocate(fd(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
-    // Where a kernel or a sandbox has no fallocate, pages come on first touch.
-    if (errno == EOPNOTSUPP || errno == ENOSYS || errno == EPERM) break;
-    if (errno != EINTR) return ErrnoError(absl::StrCat("reserving ", size, " shared bytes"));
+  constexpr size_t kLeastStep = 4096;
+  size_t step = size;
+  for (size_t done = 0; done < size;) {
+    step = std::min(step, size - done);
+    if (fallocate(fd(), 0, static_cast<off_t>(offset + done), static_cast<off_t>(step)) == 0) {
+      done += step;
+      step += step / 4;
+    } else if (errno == EINTR) {
+      step = std::max(step / 2, kLeastStep);
+    } else if (errno == EOPNOTSUPP || errno == ENOSYS || errno == EPERM) {
+      break;  // Where a kernel or a sandbox has no fallocate, pages come on first touch.
+    } else {
+      return ErrnoError(absl::StrCat("reserving ", size, " shared bytes"));
+    }
   }
   return absl::OkStatus();
 }

@@ -36,6 +36,7 @@ class SharedMemory {
   size_t size() const { return mapping_.size(); }
 
   // Backs a range with pages now, so that a shortage is an error here and not SIGBUS later.
+  // After an error, a part of the range may have pages.
   absl::Status Reserve(size_t offset, size_t size) const;
 
   // Seats tell peers whether a process is still there. A seat is a POSIX record lock on one byte:

@@ -12,6 +12,7 @@
 
 #include "base/status.h"
 #include "base/token.h"
+#include "ipc/file_size_limit.h"
 
 namespace shoal {
 namespace {
@@ -74,6 +75,7 @@ absl::StatusOr<std::string> ReadAt(int fd, uint64_t offset, size_t size) {
 }
 
 absl::Status WriteAt(int fd, uint64_t offset, std::string_view bytes) {
+  if (!ipc::FileMayReach(offset + bytes.size())) return ErrnoError("writing the file");
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t count =
         pwrite(fd, &bytes[done], bytes.size() - done, static_cast<off_t>(offset + done));

@@ -111,6 +111,12 @@ TEST(StatusTest, SaysWhatFailedAndWhatToDo) {
   EXPECT_OK(Annotate("joining", absl::OkStatus()));
 }
 
+TEST(StatusTest, AnnotationKeepsPayloads) {
+  absl::Status status = absl::UnavailableError("gone");
+  status.SetPayload("rank", absl::Cord("3"));
+  EXPECT_EQ(Annotate("joining", status).GetPayload("rank"), "3");
+}
+
 TEST(ThreadTest, OnlyTheNewThreadBlocksSignals) {
   const auto blocks_interrupts = [] {
     sigset_t blocked;
