@@ -10,7 +10,23 @@ shoal_library(
     name = "store",
     hdrs = ["store.h"],
     visibility = ["//visibility:public"],
-    deps = ["@absl"],
+    deps = [
+        "//base:deadline",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "threaded_store",
+    srcs = ["threaded_store.cc"],
+    hdrs = ["threaded_store.h"],
+    deps = [
+        ":store",
+        "//base:deadline",
+        "//base:interrupt",
+        "//base:thread",
+        "@absl",
+    ],
 )
 
 shoal_library(
@@ -51,6 +67,7 @@ shoal_library(
         "//base:fork",
         "//base:status",
         "//base:token",
+        "//ipc:file_size_limit",
         "@absl",
     ],
 )

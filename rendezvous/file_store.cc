@@ -80,18 +80,28 @@ StoreSession& FileStore::session() {
 }
 
 absl::Status FileStore::Set(const std::string& key, const std::string& value) {
-  SHOAL_RETURN_IF_ERROR(WithPath(path_, CheckSizes(key, value.size())));
-  const auto set = [&](StoreFile& file) { return file.Write(Change::kSet, key, value); };
-  return WithPath(path_, session().Update(set));
+  return SetWithin(key, value, kForever);
 }
 
 absl::StatusOr<std::optional<std::string>> FileStore::Find(const std::string& key) {
+  return FindWithin(key, kForever);
+}
+
+absl::Status FileStore::SetWithin(const std::string& key, const std::string& value,
+                                  Duration timeout) {
+  SHOAL_RETURN_IF_ERROR(WithPath(path_, CheckSizes(key, value.size())));
+  const auto set = [&](StoreFile& file) { return file.Write(Change::kSet, key, value); };
+  return WithPath(path_, session().Update(set, timeout));
+}
+
+absl::StatusOr<std::optional<std::string>> FileStore::FindWithin(const std::string& key,
+                                                                 Duration timeout) {
   SHOAL_RETURN_IF_ERROR(WithPath(path_, CheckSizes(key)));
   std::optional<std::string> value;
   const auto find = [&](const Table& table) {
     if (const std::string* found = table.Find(key)) value = *found;
   };
-  SHOAL_RETURN_IF_ERROR(WithPath(path_, session().Read(find)));
+  SHOAL_RETURN_IF_ERROR(WithPath(path_, session().Read(find, timeout)));
   return value;
 }
 

@@ -44,6 +44,10 @@ class FileStore final : public Store {
 
   absl::Status Set(const std::string& key, const std::string& value) override;
   absl::StatusOr<std::optional<std::string>> Find(const std::string& key) override;
+  absl::Status SetWithin(const std::string& key, const std::string& value,
+                         Duration timeout) override;
+  absl::StatusOr<std::optional<std::string>> FindWithin(const std::string& key,
+                                                        Duration timeout) override;
 
   // Waits until the key is set, or until all the keys are set at once. DeadlineExceeded names those
   // that are missing.

@@ -1,6 +1,6 @@
 #include "rendezvous/machines.h"
 
-#include <algorithm>
+#include <map>
 
 #include "base/status.h"
 #include "base/wire.h"
@@ -31,18 +31,18 @@ absl::StatusOr<std::vector<Machine>> FindMachines(Rendezvous& rendezvous) {
   SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> answers,
                          rendezvous.AllGather(FindFirstNeighbour(rendezvous)));
   std::vector<Machine> machines;
+  std::map<int32_t, size_t> by_first_rank;
   for (int rank = 0; rank < rendezvous.size(); ++rank) {
     int32_t first = 0;
     std::string why_apart;
     if (!Decode(answers[rank], first, why_apart)) {
       return absl::DataLossError(rendezvous.names()[rank] + " wrote a damaged message");
     }
-    const auto machine =
-        std::ranges::find(machines, first, [](const Machine& m) { return m.ranks.front(); });
-    if (machine == machines.end()) {
-      machines.push_back({{rank}, why_apart});
+    if (const auto known = by_first_rank.find(first); known != by_first_rank.end()) {
+      machines[known->second].ranks.push_back(rank);
     } else {
-      machine->ranks.push_back(rank);
+      by_first_rank[rank] = machines.size();
+      machines.push_back({{rank}, why_apart});
     }
   }
   return machines;

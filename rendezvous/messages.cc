@@ -34,12 +34,20 @@ std::string Board::Serialize() const {
 
 Identity Identity::Parse(absl::string_view bytes) {
   Identity identity;
-  if (!Decode(bytes, identity.terms, identity.address, identity.neighbourhood)) {
-    identity.neighbourhood.clear();
-  }
+  if (!Decode(bytes, identity.terms, identity.address)) identity.address = {};
   return identity;
 }
 
-std::string Identity::Serialize() const { return Encode(terms, address, neighbourhood); }
+std::string Identity::Serialize() const { return Encode(terms, address); }
+
+std::optional<Welcome> Welcome::Parse(absl::string_view bytes) {
+  Welcome welcome;
+  if (!Decode(bytes, welcome.nonce, welcome.run, welcome.identity, welcome.nearby)) {
+    return std::nullopt;
+  }
+  return welcome;
+}
+
+std::string Welcome::Serialize() const { return Encode(nonce, run, identity, nearby); }
 
 }  // namespace shoal::rendezvous

@@ -43,7 +43,17 @@ struct Identity {
 
   std::string terms;  // What all ranks must agree on, in words.
   ipc::Address address;
-  std::string neighbourhood;  // Equal, and not empty, for processes that can probe each other.
+};
+
+// Rank 0's answer to a rank's first entry.
+struct Welcome {
+  static std::optional<Welcome> Parse(absl::string_view bytes);
+  std::string Serialize() const;
+
+  Token nonce;           // Of the entry that it answers.
+  Token run;             // Rank 0's nonce.
+  std::string identity;  // Rank 0's.
+  uint8_t nearby = 0;    // Whether rank 0 reached that rank's endpoint.
 };
 
 }  // namespace shoal::rendezvous

@@ -1,11 +1,7 @@
 #include "rendezvous/rendezvous.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
-#include <fstream>
 #include <thread>
 #include <utility>
 
@@ -21,27 +17,27 @@ namespace {
 using rendezvous::Board;
 using rendezvous::Entry;
 using rendezvous::Identity;
+using rendezvous::Welcome;
 
 constexpr Duration kFirstPollGap = std::chrono::microseconds(100);
-// Keeps a rank that waits minutes for a slow peer from loading the store or a core.
-constexpr Duration kLongestPollGap = std::chrono::milliseconds(25);
+
+// Keeps ranks that wait minutes for a slow peer from loading the store or the cores. From 25 to 250
+// ranks, the whole group polls 1,000 times a second.
+Duration LongestPollGap(int size) { return std::chrono::milliseconds(std::clamp(size, 25, 250)); }
+
+// How long the store has to answer, however little is left of the round's timeout.
+constexpr Duration kLeastStoreTimeout = std::chrono::seconds(2);
 
 // How long a rank that has found a disagreement stays to tell ranks that are still starting up.
 // Once it has gone, they can't tell what it wrote from a leftover.
 constexpr Duration kLinger = std::chrono::seconds(2);
 
 constexpr const char* kBoardKey = "shoal/board";
+constexpr const char* kRoundKey = "shoal/round";  // The run and round of the last complete board.
+std::string WelcomeKey(int rank) { return absl::StrCat("shoal/welcome/", rank); }
 std::string EntryKey(int rank) { return absl::StrCat("shoal/rank/", rank); }
 std::string LetterKey(const Token& nonce) { return "shoal/letter/" + nonce.ToHex(); }
 std::string GoneKey(const Token& nonce) { return "shoal/gone/" + nonce.ToHex(); }
-
-std::string OwnNeighbourhood() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network = {};
-  if (boot.empty() || stat("/proc/thread-self/ns/net", &network) != 0) return "";
-  return absl::StrCat(boot, "/", network.st_ino);
-}
 
 }  // namespace
 
@@ -52,7 +48,8 @@ Rendezvous::Rendezvous(Store& store, int rank, RankNames names, Duration timeout
       timeout_(timeout),
       own_{.nonce = Token::Random()},
       board_{std::vector<Entry>(size())},
-      identities_(size()) {
+      identities_(size()),
+      nearby_(size()) {
   if (rank == 0) own_.echo = own_.nonce;
 }
 
@@ -66,8 +63,7 @@ absl::StatusOr<std::unique_ptr<Rendezvous>> Rendezvous::Join(Store& store, int r
   self->identities_[rank] = {.terms = absl::StrCat("world size ", self->size(), ", Shoal version ",
                                                    kVersion, " (protocol ", kProtocolVersion, ")",
                                                    settings.empty() ? "" : ", ", settings),
-                             .address = address.value_or(ipc::Address()),
-                             .neighbourhood = address.ok() ? OwnNeighbourhood() : ""};
+                             .address = address.value_or(ipc::Address())};
   self->own_.payload = self->identities_[rank].Serialize();
   SHOAL_RETURN_IF_ERROR(self->CompleteRound());
   if (!address.ok()) return self->AllGather(address.status()).status();
@@ -95,30 +91,27 @@ absl::Status Rendezvous::CompleteRound() {
 }
 
 absl::Status Rendezvous::PollUntilComplete() {
-  const Deadline deadline = Deadline::After(timeout_);
+  deadline_ = Deadline::After(timeout_);
   SHOAL_RETURN_IF_ERROR(PublishEntry());
-  for (Duration gap = kFirstPollGap;; gap = std::min(gap + gap / 4, kLongestPollGap)) {
+  for (Duration gap = kFirstPollGap;; gap = std::min(gap + gap / 4, LongestPollGap(size()))) {
+    const bool thorough = gap >= kWatchInterval;
     // Looked for before the poll, which then finds whatever that rank wrote before it went.
-    const std::optional<int> dead = gap >= kWatchInterval ? FindDeadRank() : std::nullopt;
-    if (absl::Status status = Poll(); !status.ok()) {
+    const std::optional<int> dead = thorough ? FindDeadRank() : std::nullopt;
+    const absl::StatusOr<bool> complete = Poll(thorough);
+    if (const absl::Status& status = complete.status(); !status.ok()) {
       // A store that fails has often died with its host.
       const std::optional<int> host = absl::IsUnavailable(status) ? FindDeadRank() : std::nullopt;
       return host ? Annotate(names_[*host] + " died while the group was forming", status) : status;
     }
-    const std::vector<int> missing = Missing();
-    if (missing.empty()) return absl::OkStatus();
+    if (*complete) return absl::OkStatus();
     if (dead) return absl::UnavailableError(names_[*dead] + " died while the group was forming");
-    if (deadline.Expired()) {
-      return absl::DeadlineExceededError(absl::StrCat(
-          "timed out (the timeout is ", FormatDuration(timeout_), ") waiting for ",
-          names_.List(missing), " to join. Check that every rank starts, with the same store"));
-    }
+    if (deadline_.Expired()) return TimeoutError();
     SHOAL_RETURN_IF_ERROR(Annotate(names_[rank_], CheckInterrupt()));
-    std::this_thread::sleep_for(gap);
+    std::this_thread::sleep_for(std::min(gap, deadline_.Remaining()));
   }
 }
 
-absl::Status Rendezvous::Poll() {
+absl::StatusOr<bool> Rendezvous::Poll(bool thorough) {
   SHOAL_RETURN_IF_ERROR(ReadLetter());
   if (own_.round == 0) {
     // Leftovers were written before this rank's entry, so what replaces it is a live rival.
@@ -129,81 +122,142 @@ absl::Status Rendezvous::Poll() {
                        ". Give each process its own rank, and each job its own store"));
     }
   }
-  SHOAL_RETURN_IF_ERROR(rank_ == 0 ? CollectEntries() : ReadBoard());
-  return own_.round == 0 ? CheckTerms() : absl::OkStatus();
+  if (rank_ == 0) return CollectEntries();
+  if (run() != Token()) return ReadBoard();
+  SHOAL_RETURN_IF_ERROR(ReadWelcome());
+  if (run() == Token() && thorough) SHOAL_RETURN_IF_ERROR(EchoOtherVersion());
+  return false;
 }
 
-absl::Status Rendezvous::CollectEntries() {
-  bool changed = false;
-  for (const int rank : Missing()) {
-    SHOAL_ASSIGN_OR_RETURN(const std::optional<Entry> entry, FindEntry(rank));
+absl::StatusOr<bool> Rendezvous::CollectEntries() {
+  board_.entries[0] = own_;
+  bool other_terms = false;
+  for (int rank = 1; rank < size(); ++rank) {
     Entry& known = board_.entries[rank];
-    if (!entry || *entry == known || (Confirmed(rank) && entry->nonce != known.nonce)) continue;
+    if (Current(known)) continue;
+    SHOAL_ASSIGN_OR_RETURN(const std::optional<Entry> entry, FindEntry(rank));
+    if (!entry || *entry == known || (Confirmed(known) && entry->nonce != known.nonce)) continue;
+    const bool first_seen = entry->nonce != known.nonce;
     known = *entry;
-    changed = true;
+    if (own_.round > 0) continue;
+    identities_[rank] = Identity::Parse(known.payload);
+    other_terms |= identities_[rank].terms != identities_[0].terms;
+    if (first_seen) SHOAL_RETURN_IF_ERROR(SendWelcome(rank, known));
+    if (Confirmed(known)) SHOAL_RETURN_IF_ERROR(CheckTerms(rank));
   }
-  // After round 0, a slow rank may still need the last board until it has written its next entry.
-  if (!changed || (own_.round > 0 && !Missing().empty())) return absl::OkStatus();
-  return store_.Set(kBoardKey, board_.Serialize());
+  const bool complete =
+      std::ranges::all_of(board_.entries, [this](const Entry& entry) { return Current(entry); });
+  // A rank of Shoal 0.1.0 knows no welcome, and learns of a disagreement from the board.
+  if (complete || other_terms) SHOAL_RETURN_IF_ERROR(Set(kBoardKey, board_.Serialize()));
+  if (complete) SHOAL_RETURN_IF_ERROR(Set(kRoundKey, Encode(run(), own_.round)));
+  return complete;
 }
 
-absl::Status Rendezvous::ReadBoard() {
-  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> bytes, store_.Find(kBoardKey));
+absl::StatusOr<bool> Rendezvous::ReadBoard() {
+  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> round, Find(kRoundKey));
+  if (round != Encode(run(), own_.round)) return false;
+  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> bytes, Find(kBoardKey));
   std::optional<Board> board = Board::Parse(bytes.value_or(""));
-  if (!board || std::ssize(board->entries) <= rank_ || board->entries[rank_].nonce != own_.nonce) {
-    return absl::OkStatus();
+  if (!board || std::ssize(board->entries) != size() || board->entries[rank_] != own_ ||
+      !std::ranges::all_of(board->entries, [this](const Entry& entry) { return Current(entry); })) {
+    return false;
   }
   board_ = *std::move(board);
-  board_.entries.resize(size());  // If the sizes differ, CheckTerms says so.
-  if (own_.round > 0 || own_.echo == board_.entries[0].nonce) return absl::OkStatus();
-  own_.echo = board_.entries[0].nonce;
-  return PublishEntry();
+  for (int rank = 0; own_.round == 0 && rank < size(); ++rank) {
+    identities_[rank] = Identity::Parse(board_.entries[rank].payload);
+  }
+  return true;
 }
 
-absl::Status Rendezvous::CheckTerms() {
-  const std::string terms = identities_[rank_].terms;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (rank == rank_ || !Confirmed(rank)) continue;
-    identities_[rank] = Identity::Parse(board_.entries[rank].payload);
-    if (identities_[rank].terms == terms) continue;
-    return absl::FailedPreconditionError(absl::StrCat("the ranks disagree:\n  ", names_[rank], ": ",
-                                                      identities_[rank].terms, "\n  ",
-                                                      names_[rank_], ": ", terms));
+// A rank that is out of reach later has died only if it is in reach now. Nothing else proves that
+// two ranks are on one machine: clones of a virtual machine have even the same boot id.
+absl::Status Rendezvous::SendWelcome(int rank, const Entry& entry) {
+  const absl::Status reached = ipc::Probe(address(rank));
+  nearby_[rank] = reached.ok() || absl::IsPermissionDenied(reached);
+  const Welcome welcome = {entry.nonce, run(), own_.payload,
+                           nearby_[rank] && address(0) != ipc::Address()};
+  return Set(WelcomeKey(rank), welcome.Serialize());
+}
+
+absl::Status Rendezvous::ReadWelcome() {
+  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> bytes, Find(WelcomeKey(rank_)));
+  const std::optional<Welcome> welcome = Welcome::Parse(bytes.value_or(""));
+  if (!welcome || welcome->nonce != own_.nonce) return absl::OkStatus();
+  own_.echo = welcome->run;
+  identities_[0] = Identity::Parse(welcome->identity);
+  nearby_[0] = welcome->nearby != 0;
+  SHOAL_RETURN_IF_ERROR(PublishEntry());
+  return CheckTerms(0);
+}
+
+// A rank 0 of another version may send no welcome. Given an echo, it finds the disagreement and
+// writes to every rank. If its entry is only a leftover, nothing reads the echo.
+absl::Status Rendezvous::EchoOtherVersion() {
+  SHOAL_ASSIGN_OR_RETURN(const std::optional<Entry> first, FindEntry(0));
+  if (!first || first->round > 0 || first->nonce == other_version_ ||
+      Identity::Parse(first->payload).terms == identities_[rank_].terms) {
+    return absl::OkStatus();
   }
-  return absl::OkStatus();
+  Entry echoing = own_;
+  echoing.echo = other_version_ = first->nonce;
+  return Set(EntryKey(rank_), echoing.Serialize());
+}
+
+absl::Status Rendezvous::CheckTerms(int rank) {
+  if (identities_[rank].terms == identities_[rank_].terms) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat("the ranks disagree:\n  ", names_[rank], ": ",
+                                                    identities_[rank].terms, "\n  ", names_[rank_],
+                                                    ": ", identities_[rank_].terms));
 }
 
 absl::Status Rendezvous::ReadLetter() {
-  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> letter,
-                         store_.Find(LetterKey(own_.nonce)));
+  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> letter, Find(LetterKey(own_.nonce)));
   if (!letter) return absl::OkStatus();
   told_by_peer_ = true;
   return absl::AbortedError(*letter);
 }
 
 absl::StatusOr<std::optional<Entry>> Rendezvous::FindEntry(int rank) {
-  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> bytes, store_.Find(EntryKey(rank)));
+  SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> bytes, Find(EntryKey(rank)));
   return Entry::Parse(bytes.value_or(""));
 }
 
-absl::Status Rendezvous::PublishEntry() { return store_.Set(EntryKey(rank_), own_.Serialize()); }
+absl::Status Rendezvous::PublishEntry() { return Set(EntryKey(rank_), own_.Serialize()); }
 
-bool Rendezvous::Confirmed(int rank) const {
-  return run() != Token() && board_.entries[rank].echo == run();
+absl::Status Rendezvous::Set(const std::string& key, const std::string& value) {
+  return store_.SetWithin(key, value, std::max(deadline_.Remaining(), kLeastStoreTimeout));
 }
 
-std::vector<int> Rendezvous::Missing() const {
-  if (run() == Token()) return {0};  // Without rank 0, nothing is known of the others.
+absl::StatusOr<std::optional<std::string>> Rendezvous::Find(const std::string& key) {
+  return store_.FindWithin(key, std::max(deadline_.Remaining(), kLeastStoreTimeout));
+}
+
+bool Rendezvous::Confirmed(const Entry& entry) const {
+  return run() != Token() && entry.echo == run();
+}
+
+bool Rendezvous::Current(const Entry& entry) const {
+  return Confirmed(entry) && entry.round == own_.round;
+}
+
+absl::Status Rendezvous::TimeoutError() {
   std::vector<int> missing;
-  for (int rank = 0; rank < size(); ++rank) {
-    if (!Confirmed(rank) || board_.entries[rank].round != own_.round) missing.push_back(rank);
+  // Without rank 0, nothing is known of the others.
+  for (int rank = 1; run() != Token() && rank < size(); ++rank) {
+    std::optional<Entry> entry = board_.entries[rank];
+    if (rank_ != 0) {
+      SHOAL_ASSIGN_OR_RETURN(entry, FindEntry(rank));
+    }
+    if (!entry || !Current(*entry)) missing.push_back(rank);
   }
-  return missing;
+  if (missing.empty()) missing.push_back(0);
+  return absl::DeadlineExceededError(absl::StrCat(
+      "timed out (the timeout is ", FormatDuration(timeout_), ") waiting for ",
+      names_.List(missing), " to join. Check that every rank starts, with the same store"));
 }
 
 bool Rendezvous::KnownDead(int rank) const {
-  const std::string& here = identities_[rank_].neighbourhood;
-  return !here.empty() && identities_[rank].neighbourhood == here &&
+  return nearby_[rank] && (rank == 0 || Confirmed(board_.entries[rank])) &&
          absl::IsNotFound(ipc::Probe(address(rank)));
 }
 
@@ -216,7 +270,8 @@ std::optional<int> Rendezvous::FindDeadRank() const {
 }
 
 absl::Status Rendezvous::GiveUp(const absl::Status& failure) {
-  if (!store_.Set(GoneKey(own_.nonce), "1").ok()) return failure;
+  deadline_ = Deadline::After(Duration());  // The store itself may be what does not answer.
+  if (!Set(GoneKey(own_.nonce), "1").ok()) return failure;
   const Deadline linger =
       Deadline::After(absl::IsFailedPrecondition(failure) ? kLinger : Duration());
   std::vector<std::vector<Token>> addressed(size());
@@ -232,8 +287,8 @@ void Rendezvous::OutstayPeers() {
   const Deadline linger = Deadline::After(kLinger);
   for (int rank = 1; rank < size(); ++rank) {
     const std::string key = GoneKey(board_.entries[rank].nonce);
-    while (Confirmed(rank) && !store_.Find(key).value_or("").has_value() && !KnownDead(rank) &&
-           !linger.Expired()) {
+    while (Confirmed(board_.entries[rank]) && !linger.Expired() &&
+           !Find(key).value_or("").has_value() && !KnownDead(rank)) {
       std::this_thread::sleep_for(kWatchInterval);
     }
   }
@@ -248,17 +303,20 @@ absl::StatusOr<bool> Rendezvous::SendLetters(const absl::Status& failure,
     SHOAL_ASSIGN_OR_RETURN(const std::optional<Entry> entry, FindEntry(rank));
     bool gone = false;
     for (const Token& nonce : addressed[rank]) {
-      SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> mark, store_.Find(GoneKey(nonce)));
+      SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> mark, Find(GoneKey(nonce)));
       gone |= mark.has_value();
     }
     all_gone &= gone;
     if (gone || !entry || std::ranges::count(addressed[rank], entry->nonce) > 0) continue;
     // An entry that had given up before this rank knew of it is a leftover, not a peer.
-    SHOAL_ASSIGN_OR_RETURN(const auto mark, store_.Find(GoneKey(entry->nonce)));
-    const bool known = entry->nonce == own_.nonce || (run() != Token() && entry->echo == run());
+    SHOAL_ASSIGN_OR_RETURN(const auto mark, Find(GoneKey(entry->nonce)));
+    const bool known = entry->nonce == own_.nonce || Confirmed(*entry);
     if (mark && !known) continue;
     addressed[rank].push_back(entry->nonce);
-    SHOAL_RETURN_IF_ERROR(store_.Set(LetterKey(entry->nonce), std::string(failure.message())));
+    // Many ranks can give up at once, and one letter each is enough.
+    SHOAL_ASSIGN_OR_RETURN(const auto letter, Find(LetterKey(entry->nonce)));
+    if (letter) continue;
+    SHOAL_RETURN_IF_ERROR(Set(LetterKey(entry->nonce), std::string(failure.message())));
   }
   return all_gone;
 }

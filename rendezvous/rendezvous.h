@@ -1,9 +1,12 @@
 // How the ranks of a new group meet through a store that may hold anything from earlier runs.
 //
-// Each rank writes its Entry under a key of its own, and rank 0 copies them all to one Board. A
-// rank believes a board that shows its fresh nonce, and rank 0 believes an entry that echoes its
-// own, so leftovers are never mistaken for peers. Later rounds reuse the same keys. Stores can't
-// wait for a value to change, so ranks poll, which also lets them see Ctrl-C and a dead peer.
+// Each rank writes its Entry, with a fresh nonce, under a key of its own. Rank 0 answers with a
+// Welcome that shows that nonce and its own, which the rank then echoes in its entry, so leftovers
+// are never mistaken for peers. Once rank 0 has every entry of a round, it copies them to one Board
+// and announces that under a small key. Later rounds reuse the same keys.
+//
+// Stores can't wait for a value to change, so ranks poll, which also lets them see Ctrl-C and a
+// dead peer. Only rank 0's polls grow with the group: another rank reads the board once a round.
 // A rank that gives up writes the reason under each nonce it can see, and its peers fail with it.
 
 #ifndef SHOAL_RENDEZVOUS_RENDEZVOUS_H_
@@ -52,17 +55,28 @@ class Rendezvous {
 
   absl::Status CompleteRound();
   absl::Status PollUntilComplete();
-  absl::Status Poll();
-  absl::Status CollectEntries();
-  absl::Status ReadBoard();
-  absl::Status CheckTerms();
+
+  // These say whether the round is complete. `thorough` adds looks that can wait for a long poll.
+  absl::StatusOr<bool> Poll(bool thorough);
+  absl::StatusOr<bool> CollectEntries();
+  absl::StatusOr<bool> ReadBoard();
+
+  absl::Status SendWelcome(int rank, const rendezvous::Entry& entry);
+  absl::Status ReadWelcome();
+  absl::Status EchoOtherVersion();
+  absl::Status CheckTerms(int rank);
   absl::Status ReadLetter();
   absl::StatusOr<std::optional<rendezvous::Entry>> FindEntry(int rank);
   absl::Status PublishEntry();
 
-  // Whether `rank`'s entry on the board belongs to this run.
-  bool Confirmed(int rank) const;
-  std::vector<int> Missing() const;
+  // The store's operations, within the round's timeout.
+  absl::Status Set(const std::string& key, const std::string& value);
+  absl::StatusOr<std::optional<std::string>> Find(const std::string& key);
+
+  // Whether `entry` belongs to this run, and whether it is also of this round.
+  bool Confirmed(const rendezvous::Entry& entry) const;
+  bool Current(const rendezvous::Entry& entry) const;
+  absl::Status TimeoutError();
   bool KnownDead(int rank) const;
   std::optional<int> FindDeadRank() const;
 
@@ -76,9 +90,12 @@ class Rendezvous {
   const int rank_;
   const RankNames names_;
   const Duration timeout_;
+  Deadline deadline_ = Deadline::Never();  // Of this round.
   rendezvous::Entry own_;
   rendezvous::Board board_;
   std::vector<rendezvous::Identity> identities_;
+  std::vector<bool> nearby_;  // The ranks whose endpoints were in reach when they were first seen.
+  Token other_version_;       // The nonce that EchoOtherVersion last echoed.
   bool told_by_peer_ = false;
 };
 

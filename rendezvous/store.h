@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/deadline.h"
 
 namespace shoal {
 
@@ -20,6 +21,17 @@ class Store {
 
   // The key's value, or nothing if it is not set. Does not wait for it.
   virtual absl::StatusOr<std::optional<std::string>> Find(const std::string& key) = 0;
+
+  // The same, but DeadlineExceeded if the store has not answered after `timeout`. A store that can
+  // block overrides these, or else it holds a join past the group's timeout.
+  virtual absl::Status SetWithin(const std::string& key, const std::string& value,
+                                 Duration /*timeout*/) {
+    return Set(key, value);
+  }
+  virtual absl::StatusOr<std::optional<std::string>> FindWithin(const std::string& key,
+                                                                Duration /*timeout*/) {
+    return Find(key);
+  }
 };
 
 }  // namespace shoal

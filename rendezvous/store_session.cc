@@ -77,16 +77,19 @@ std::unique_ptr<StoreSession> StoreSession::ForChild() const {
   return session;
 }
 
-absl::Status StoreSession::Read(absl::FunctionRef<void(const store_format::Table&)> look) {
-  return Use(lock_timeout_, [&] {
+absl::Status StoreSession::Read(absl::FunctionRef<void(const store_format::Table&)> look,
+                                Duration timeout) {
+  return Use(std::min(timeout, lock_timeout_), [&] {
     absl::StatusOr<bool> read = file_.TryRead();
     if (read.value_or(false)) look(file_.table());
     return read;
   });
 }
 
-absl::Status StoreSession::Update(absl::FunctionRef<absl::Status(StoreFile&)> decide) {
-  return Use(lock_timeout_, [&] { return file_.TryUpdate([&] { return decide(file_); }); });
+absl::Status StoreSession::Update(absl::FunctionRef<absl::Status(StoreFile&)> decide,
+                                  Duration timeout) {
+  return Use(std::min(timeout, lock_timeout_),
+             [&] { return file_.TryUpdate([&] { return decide(file_); }); });
 }
 
 absl::Status StoreSession::Await(

@@ -29,11 +29,14 @@ class StoreSession {
   bool inherited() const { return stamp_.inherited(); }
   std::unique_ptr<StoreSession> ForChild() const;
 
-  // Calls `look` with the current contents.
-  absl::Status Read(absl::FunctionRef<void(const store_format::Table&)> look);
+  // Calls `look` with the current contents. Here and in Update, `timeout` can shorten the wait for
+  // the lock.
+  absl::Status Read(absl::FunctionRef<void(const store_format::Table&)> look,
+                    Duration timeout = kForever);
 
   // Calls `decide` while no other user can write. It may call the file's Write.
-  absl::Status Update(absl::FunctionRef<absl::Status(StoreFile&)> decide);
+  absl::Status Update(absl::FunctionRef<absl::Status(StoreFile&)> decide,
+                      Duration timeout = kForever);
 
   // Calls `check` with the contents as they change, until it returns OK. At the deadline, returns
   // its last error.

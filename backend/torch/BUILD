@@ -88,9 +88,11 @@ shoal_torch_library(
     hdrs = ["stores.h"],
     deps = [
         ":errors",
+        "//base:deadline",
         "//base:status",
         "//rendezvous:file_store",
         "//rendezvous:store",
+        "//rendezvous:threaded_store",
         "@absl",
     ],
 )

@@ -15,19 +15,28 @@
 
 namespace shoal::torch_adapter {
 
-// Whatever the store throws becomes Unavailable.
+// Whatever the store throws becomes Unavailable. Set and Find have the store's own timeout.
 class StoreFromTorch final : public Store {
  public:
-  explicit StoreFromTorch(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+  explicit StoreFromTorch(const c10::intrusive_ptr<c10d::Store>& store);
 
-  absl::Status Set(const std::string& key, const std::string& value) override;
-  absl::StatusOr<std::optional<std::string>> Find(const std::string& key) override;
+  absl::Status Set(const std::string& key, const std::string& value) override {
+    return store_->Set(key, value);
+  }
+  absl::StatusOr<std::optional<std::string>> Find(const std::string& key) override {
+    return store_->Find(key);
+  }
+  absl::Status SetWithin(const std::string& key, const std::string& value,
+                         Duration timeout) override {
+    return store_->SetWithin(key, value, timeout);
+  }
+  absl::StatusOr<std::optional<std::string>> FindWithin(const std::string& key,
+                                                        Duration timeout) override {
+    return store_->FindWithin(key, timeout);
+  }
 
  private:
-  bool Has(const std::string& key);
-
-  const c10::intrusive_ptr<c10d::Store> store_;
-  bool has_check_ = true;
+  std::unique_ptr<Store> store_;
 };
 
 // `shoal.FileStore`. Errors are DistStoreError.
@@ -41,6 +50,7 @@ class TorchFileStore final : public c10d::Store {
 
   const std::string& path() const { return file_->path(); }
 
+  void setTimeout(const std::chrono::milliseconds& timeout) override;
   c10::intrusive_ptr<c10d::Store> clone() override;
   void set(const std::string& key, const Bytes& value) override;
   Bytes compareSet(const std::string& key, const Bytes& expected, const Bytes& desired) override;

@@ -19,6 +19,7 @@ namespace {
 using rendezvous::Board;
 using rendezvous::Entry;
 using rendezvous::Identity;
+using rendezvous::Welcome;
 
 void Require(bool condition) {
   if (!condition) std::abort();
@@ -27,8 +28,9 @@ void Require(bool condition) {
 void CheckParsers(absl::string_view bytes) {
   if (const auto entry = Entry::Parse(bytes)) Require(entry->Serialize() == bytes);
   if (const auto board = Board::Parse(bytes)) Require(board->Serialize() == bytes);
+  if (const auto welcome = Welcome::Parse(bytes)) Require(welcome->Serialize() == bytes);
   const Identity identity = Identity::Parse(bytes);
-  Require(identity.neighbourhood.empty() || identity.Serialize() == bytes);
+  Require(identity.address == ipc::Address() || identity.Serialize() == bytes);
 }
 
 // Plays rank 1, which repeats rank 0's entry with some of it changed. Its address stays rank 0's,

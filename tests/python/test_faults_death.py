@@ -230,9 +230,9 @@ def test_death_while_waiting_for_a_late_rank_to_join(tmp_path, scheme, victim):
 
     def all_met(store):
         """Whether every waiting rank has been shown, and has echoed, rank 0's nonce."""
-        boards = [key for key in store.list_keys() if key.startswith("1/") and "board" in key]
-        board = store.get(boards[0]) if boards else b""
-        return board and board.count(board[4:20]) > len(waiting)
+        keys = [key for key in store.list_keys() if key.startswith("1/") and "shoal/rank/" in key]
+        echoes = [store.get(key)[16:32] for key in keys]
+        return len(echoes) == len(waiting) and len(set(echoes)) == 1 and any(echoes[0])
 
     for error in filter(None, run_processes(5, body, killed={victim})):
         assert f"rank {victim} died while the group was forming" in error

@@ -6,9 +6,11 @@ import gc
 import os
 import platform
 import resource
+import signal
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +18,17 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from faults import COLLECTIVES, Call, Flags, die, error_of, wait_until
+from faults import (
+    COLLECTIVES,
+    Call,
+    Flags,
+    die,
+    error_of,
+    joiner,
+    press_ctrl_c,
+    wait_until,
+    when_blocked,
+)
 from ranks import join, run_processes, run_ranks
 
 import shoal
@@ -124,16 +136,26 @@ def test_ranks_in_separate_pid_namespaces(tmp_path):
     in_container(lambda: run_processes(3, body))
 
 
-@pytest.mark.parametrize("how", ["quota", "affinity"])
-def test_ranks_share_one_core(how):
-    def job():
-        if how == "quota":
-            mount_tmpfs("/sys/fs/cgroup")
-            Path("/sys/fs/cgroup/cpu.max").write_text("50000 100000")
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        run_ranks(2, work_then_lose_rank_1)
+@pytest.mark.parametrize("how", ["quota", "affinity", "neither"])
+def test_ranks_know_whether_they_share_one_core(tmp_path, how):
+    shared = how != "neither" or len(os.sched_getaffinity(0)) == 1
 
-    in_container(job) if how == "quota" else run_processes(1, lambda _: job())
+    def body(rank):
+        if how == "affinity":  # Here, as OpenMP resets the affinity in a forked child.
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        join(tmp_path / "store", rank, 2)
+        # Two ranks copy a shared tensor of this size only if they have a core each.
+        dist.all_reduce(shoal.empty(64 << 10).zero_())
+        (route,) = shoal.stats()["operations"]["all_reduce"]
+        assert route == ("in_place" if shared else "staged")
+        work_then_lose_rank_1(rank)
+
+    def job():
+        mount_tmpfs("/sys/fs/cgroup")
+        Path("/sys/fs/cgroup/cpu.max").write_text(f"{50000 if shared else 'max'} 100000")
+        run_processes(2, body)
+
+    run_processes(2, body) if how == "affinity" else in_container(job)
 
 
 @pytest.mark.parametrize("error", [errno.EPERM, errno.ENOSYS], ids=errno.errorcode.get)
@@ -194,6 +216,21 @@ def test_low_address_space_limit_says_what_to_change(tmp_path):
         assert "ulimit -v" in error_of(dist.new_group)
 
     run_processes(3, body)
+
+
+def test_no_room_for_a_threads_stack_is_not_blamed_on_the_thread_limit():
+    def body(_):
+        # Larger than any stack that the C library has kept from a thread that ended.
+        attributes = ctypes.create_string_buffer(128)
+        call_libc("pthread_attr_init", attributes)
+        call_libc("pthread_attr_setstacksize", attributes, ctypes.c_size_t(1 << 30))
+        call_libc("pthread_setattr_default_np", attributes)
+        size = status_number("VmSize") << 10
+        resource.setrlimit(resource.RLIMIT_AS, (size + (512 << 20), resource.RLIM_INFINITY))
+        error = error_of(dist.new_group)
+        assert "starting thread" in error and "ulimit -v" in error and "ulimit -u" not in error
+
+    run_ranks(1, body)
 
 
 @pytest.mark.parametrize("needed_for", ["group", "work", "future"])
@@ -273,7 +310,7 @@ def test_nothing_grows_over_500_groups(tmp_path):
     run_processes(2, body)
 
 
-def test_64_ranks_on_two_cores_take_4_mib_each():
+def test_64_ranks_on_two_cores_take_4_mib_each(tmp_path):
     def body(rank):
         for name in ["all_reduce", "all_gather_into_tensor", "all_to_all_single", "broadcast"]:
             Call(name, count=300).check()
@@ -286,11 +323,12 @@ def test_64_ranks_on_two_cores_take_4_mib_each():
             die()
         assert "rank 37 has died" in error_of(dist.barrier)
 
-    def job(_):
+    def on_two_cores(rank):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-        run_ranks(64, body, killed={37})
+        join(tmp_path / "store", rank, 64)
+        body(rank)
 
-    run_processes(1, job)
+    run_processes(64, on_two_cores, killed={37})
 
 
 def test_257_ranks_on_one_machine_are_refused():
@@ -316,6 +354,66 @@ def test_a_group_takes_one_descriptor_and_two_threads():
         assert (len(descriptors()) - files, status_number("Threads") - threads) == (10, 20)
 
     run_ranks(1, body)
+
+
+# Torch's bindings count in microseconds, which overflow at 106,751,992 days.
+ENDLESS = [timedelta.max, timedelta(days=110_000_000), timedelta(days=365_000)]
+
+
+@pytest.mark.parametrize("timeout", ENDLESS, ids=lambda timeout: f"{timeout.days} days")
+def test_endless_timeout_waits(tmp_path, timeout):
+    def body(rank):
+        def late(call, *arguments, **options):
+            time.sleep(0.1 * rank)
+            return call(*arguments, **options)
+
+        store = shoal.FileStore(tmp_path / "store", 2)
+        store.set_timeout(timeout)
+        assert store.timeout > timedelta(days=36500)
+        late(store.set, f"get {rank}", "")
+        store.get("get 1")
+        late(store.set, f"wait {rank}", "")
+        store.wait(["wait 1"], timeout)
+        late(
+            dist.init_process_group, "shoal", store=store, rank=rank, world_size=2, timeout=timeout
+        )
+        late(dist.barrier)
+        assert late(dist.barrier, async_op=True).wait(timeout)
+        late(dist.monitored_barrier, timeout=timeout)
+        dist.group.WORLD.set_timeout(timeout)
+        late(Call("all_reduce").check)
+        late(dist.barrier, late(dist.new_group, timeout=timeout))
+        dist.destroy_process_group()
+
+    run_processes(2, body)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "ctrl-c"])
+def test_frozen_store_host_does_not_hold_a_join(tmp_path, ending):
+    join_job, flags = joiner("tcp", tmp_path), Flags()
+
+    def body(rank):
+        join_job(rank, 2)
+        dist.broadcast(host := torch.tensor(os.getpid()), 0)
+        if rank == 0:
+            return flags.wait(0)
+        os.kill(int(host), signal.SIGSTOP)
+        try:
+            threads = list(Path(f"/proc/{int(host)}/task").glob("*/status"))
+            wait_until(lambda: all("(stopped)" in thread.read_text() for thread in threads))
+            if ending == "timeout":
+                error = error_of(dist.new_group, timeout=timedelta(seconds=0.1))
+                assert "the store failed" in error and "stopped" in error
+            else:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                with pytest.raises(KeyboardInterrupt):
+                    when_blocked(press_ctrl_c)
+                    dist.new_group()
+        finally:
+            flags.set(0)
+            os.kill(int(host), signal.SIGCONT)
+
+    run_processes(2, body)
 
 
 def test_store_refuses_what_is_past_its_limits(tmp_path):
