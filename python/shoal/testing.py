@@ -27,6 +27,9 @@ _Result = TypeVar("_Result")
 # How long ranks that have returned get to exit by themselves.
 _EXIT_SECONDS = 10.0
 
+# As good as for ever, and torch can still count it in nanoseconds.
+_LONGEST_TIMEOUT = timedelta(days=36500).total_seconds()
+
 
 class RankError(RuntimeError):
     """A rank raised or died. The message has its traceback, and ``rank`` says which it was."""
@@ -46,7 +49,7 @@ class _Failure(NamedTuple):
 
 
 def spawn(
-    fn: Callable[..., _Result], world_size: int, *args: Any, timeout: float = 300.0
+    fn: Callable[..., _Result], world_size: int, *args: Any, timeout: float | timedelta = 300.0
 ) -> list[_Result]:
     """Calls ``fn(rank, *args)`` in ``world_size`` new processes, and returns the results by rank.
 
@@ -56,10 +59,14 @@ def spawn(
 
     Raises:
         RankError: for the first rank that raised or died.
-        TimeoutError: if ranks are still running after ``timeout`` seconds.
+        TimeoutError: if ranks are still running after ``timeout``, which is in seconds or
+            a ``timedelta``, and may be infinite.
     """
     if world_size < 1:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    timeout = min(timeout, _LONGEST_TIMEOUT)
     context = multiprocessing.get_context("spawn")
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
@@ -125,7 +132,8 @@ def _read_outcome(rank: int, process: BaseProcess, pipe: Connection) -> Any:
     process.join(_EXIT_SECONDS)
     code = process.exitcode
     if code is not None and code < 0:
-        how = f"was killed by {signal.Signals(-code).name}"
+        names = {number.value: number.name for number in signal.Signals}
+        how = f"was killed by {names.get(-code, f'signal {-code}')}"
     else:
         how = f"exited with status {code} before it returned"
     return _Failure(when=0, rank=rank, details=how)  # A death is the cause of what peers raise.

@@ -23,10 +23,12 @@ def run_shoal(*arguments, **environment):
 
 
 def test_bench_checks_and_times_every_operation():
-    done = run_shoal("bench", "--ranks=3", "--sizes=1K", "--json", "--ops", *OPERATIONS)
+    first, *rest = OPERATIONS
+    done = run_shoal("bench", "--ranks=3", "--sizes=8,1K", "--json", "--ops", first, ",".join(rest))
     assert done.returncode == 0, done.stderr
     rows = {row["operation"]: row for row in json.loads(done.stdout)}
     assert list(rows) == list(OPERATIONS)
+    assert [row["size_bytes"] for row in json.loads(done.stdout)[:2]] == [8, 1024]
     assert (rows["all_reduce"]["size_bytes"], rows["all_gather"]["size_bytes"]) == (1024, 3072)
     assert rows["all_reduce"]["busbw_GBps"] == pytest.approx(
         1.024 / rows["all_reduce"]["time_us"] * 4 / 3
@@ -35,9 +37,26 @@ def test_bench_checks_and_times_every_operation():
 
 def test_sizes_take_the_usual_spellings():
     assert [parse_size(text) for text in ("8", "4K", "4 KiB", "1mb")] == [8, 4096, 4096, 1 << 20]
-    for text in ("0", "3", "-8", "4X", ""):
-        with pytest.raises(argparse.ArgumentTypeError):
-            parse_size(text)
+    assert [parse_size(text) for text in ("1.5M", "1e6", ".5k", "2.5E3")] == [
+        3 << 19,
+        10**6,
+        512,
+        2500,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *((text, "is not a size") for text in ("-8", "4X", "", "1.5.0", "1e999")),
+        ("0", "is 0 bytes.*positive multiple of 4"),
+        ("3", "is 3 bytes.*multiple of 4"),
+        ("1.1K", "is 1126.4 bytes.*multiple of 4"),
+    ],
+)
+def test_bad_size_is_refused_for_its_real_cause(text, cause):
+    with pytest.raises(argparse.ArgumentTypeError, match=cause):
+        parse_size(text)
 
 
 def test_doctor_says_which_route_fails_and_what_to_change():

@@ -1,9 +1,11 @@
 """shoal.testing.spawn"""
 
+import math
 import multiprocessing
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -36,9 +38,11 @@ def assert_gone(pids):
     assert not [pid for pid in pids.tolist() if pid and os.path.exists(f"/proc/{pid}")]
 
 
-def test_returns_each_ranks_result_and_shares_shared_arguments():
+@pytest.mark.parametrize("timeout", [math.inf, timedelta.max], ids=["inf", "timedelta.max"])
+def test_returns_each_ranks_result_and_shares_shared_arguments(timeout):
     shared = torch.zeros(2).share_memory_()
-    assert spawn(add, 2, 10, shared) == [(0, torch.tensor([21])), (1, torch.tensor([21]))]
+    results = spawn(add, 2, 10, shared, timeout=timeout)
+    assert results == [(0, torch.tensor([21])), (1, torch.tensor([21]))]
     assert shared.tolist() == [1, 2]
 
 

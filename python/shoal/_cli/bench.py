@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch.distributed as dist
@@ -27,18 +28,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add(
         "--ops",
         nargs="+",
-        choices=OPERATIONS,
-        default=["all_reduce", "all_gather"],
+        type=_parse_operations,
+        default=[["all_reduce", "all_gather"]],
         metavar="OP",
         help=f"of {', '.join(OPERATIONS)} (default: the first two)",
     )
     add(
         "--sizes",
         nargs="+",
-        type=parse_size,
-        default=SIZES,
+        type=_parse_sizes,
+        default=[SIZES],
         metavar="SIZE",
-        help="of one rank's part, such as 8, 4K or 16MiB (default: 8 B to 64 MiB)",
+        help="of one rank's part, such as 8, 4K, 1.5MiB or 1e6 (default: 8 B to 64 MiB)",
     )
     add("--compare", choices=["gloo"], help="time this backend too, in interleaved rounds")
     add("--json", action="store_true", help="print JSON in place of the table")
@@ -47,11 +48,33 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+) ?(?:([kmg])i?)?b?", text.lower())
-    size = int(match[1]) << 10 * " kmg".index(match[2] or " ") if match else 0
+    number = r"(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
+    match = re.fullmatch(rf"({number}) ?(?:([kmg])i?)?b?", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 8, 4K, 1.5MiB or 1e6")
+    size = Fraction(match[1]) * (1 << 10 * " kmg".index(match[2] or " "))
     if size == 0 or size % 4 != 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a multiple of 4 bytes, such as 8 or 4M")
-    return size
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is {float(size):.12g} bytes, but a size must be a positive multiple of 4, "
+            "to hold float32 elements"
+        )
+    return int(size)
+
+
+def _split_at_commas(text: str) -> list[str]:
+    return text.removesuffix(",").split(",")
+
+
+def _parse_sizes(text: str) -> list[int]:
+    return [parse_size(size) for size in _split_at_commas(text)]
+
+
+def _parse_operations(text: str) -> list[str]:
+    names = [name.strip() for name in _split_at_commas(text)]
+    for name in names:
+        if name not in OPERATIONS:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(OPERATIONS)}")
+    return names
 
 
 def _positive(text: str) -> int:
@@ -69,7 +92,8 @@ def _chart_path(path: str) -> str:
 
 
 def _run(options: argparse.Namespace) -> int:
-    arguments = options.ops, options.sizes, ["shoal", *filter(None, [options.compare])], 5
+    operations, sizes = sum(options.ops, []), sum(options.sizes, [])
+    arguments = operations, sizes, ["shoal", *filter(None, [options.compare])], 5
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         dist.init_process_group("shoal")
         rank, ranks, timings = dist.get_rank(), dist.get_world_size(), measure(*arguments)
