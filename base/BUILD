@@ -16,6 +16,27 @@ shoal_library(
 )
 
 shoal_library(
+    name = "failure",
+    srcs = ["failure.cc"],
+    hdrs = ["failure.h"],
+    deps = [
+        ":wire",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "poll",
+    hdrs = ["poll.h"],
+    deps = [
+        ":deadline",
+        ":interrupt",
+        ":status",
+        "@absl",
+    ],
+)
+
+shoal_library(
     name = "fork",
     srcs = ["fork.cc"],
     hdrs = ["fork.h"],

@@ -100,7 +100,11 @@ shoal_library(
     name = "rank_names",
     srcs = ["rank_names.cc"],
     hdrs = ["rank_names.h"],
-    deps = ["@absl"],
+    deps = [
+        "//base:deadline",
+        "//base:failure",
+        "@absl",
+    ],
 )
 
 shoal_library(

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
 
 namespace shoal {
 namespace {
@@ -14,6 +15,7 @@ constexpr size_t kLongestList = 32;
 RankNames::RankNames(int size, absl::Span<const int> global_ranks) {
   for (int rank = 0; rank < size; ++rank) {
     const int global = global_ranks.empty() ? rank : global_ranks[rank];
+    global_ranks_.push_back(global);
     names_.push_back(absl::StrCat("rank ", global));
     if (global != rank) absl::StrAppend(&names_.back(), " (number ", rank, " in its group)");
   }
@@ -22,7 +24,14 @@ RankNames::RankNames(int size, absl::Span<const int> global_ranks) {
 RankNames RankNames::Subset(absl::Span<const int> members) const {
   RankNames subset(0);
   for (const int member : members) subset.names_.push_back(names_[member]);
+  subset.global_ranks_ = Global(members);
   return subset;
+}
+
+std::vector<int> RankNames::Global(absl::Span<const int> ranks) const {
+  std::vector<int> global;
+  for (const int rank : ranks) global.push_back(global_ranks_[rank]);
+  return global;
 }
 
 std::string RankNames::List(absl::Span<const int> ranks) const {
@@ -47,6 +56,16 @@ std::string RankNames::Attribute(absl::Span<const std::string> texts) const {
     absl::StrAppend(&lines, "\n  ", List(speakers), ": ", *text);
   }
   return lines;
+}
+
+absl::Status TimeoutError(const RankNames& names, absl::Span<const int> late, Duration timeout,
+                          absl::string_view what, absl::string_view who, absl::string_view advice) {
+  return Failure{
+      .kind = Failure::Kind::kTimeout,
+      .ranks = names.Global(late),
+      .text = absl::StrCat("timed out (the timeout is ", FormatDuration(timeout), ") waiting for ",
+                           who.empty() ? names.List(late) : who, " to ", what, ". ", advice)}
+      .ToStatus();
 }
 
 }  // namespace shoal

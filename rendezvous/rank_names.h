@@ -4,7 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
 #include "absl/types/span.h"
+#include "base/deadline.h"
 
 namespace shoal {
 
@@ -22,6 +25,9 @@ class RankNames {
   // "rank 5", or "rank 5 (number 1 in its group)".
   const std::string& operator[](int rank) const { return names_[rank]; }
 
+  // The ranks in the whole job of `ranks`.
+  std::vector<int> Global(absl::Span<const int> ranks) const;
+
   // "rank 1, rank 4". A long list is cut short, with a count of the rest.
   std::string List(absl::Span<const int> ranks) const;
 
@@ -30,7 +36,14 @@ class RankNames {
 
  private:
   std::vector<std::string> names_;
+  std::vector<int> global_ranks_;
 };
+
+// The failure of a wait for the `late` ranks to do `what`. `who` stands in for their names, and
+// `advice` is a sentence.
+absl::Status TimeoutError(const RankNames& names, absl::Span<const int> late, Duration timeout,
+                          absl::string_view what, absl::string_view who = "",
+                          absl::string_view advice = "If it is only slow, raise the timeout");
 
 }  // namespace shoal
 
