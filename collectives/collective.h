@@ -8,6 +8,7 @@
 #define SHOAL_COLLECTIVES_COLLECTIVE_H_
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "absl/status/status.h"
@@ -33,6 +34,10 @@ struct Collective {
   // this rank can't make the call, which its peers are then told.
   uint64_t context = 0;
   absl::Status refusal;
+
+  // Also for them: copies the output on to memory that peers may have passed too. It runs once the
+  // output is complete, and no rank of this machine returns before it has.
+  const std::function<void()>* copy_out = nullptr;
 };
 
 // Every rank gets the reduction of all inputs.

@@ -15,16 +15,19 @@ Extent PartOf(Extent extent, bool per_rank, int rank, int size) {
 
 }  // namespace
 
-absl::Status CheckOverlap(const Call& call, const RankNames& names,
-                          absl::FunctionRef<const Extents*(int)> of) {
+absl::StatusOr<bool> CheckOverlap(const Call& call, const RankNames& names,
+                                  absl::FunctionRef<const Extents*(int)> of) {
   const OperationTraits& traits = call.traits();
   const int size = call.size();
+  bool shared = false;
   for (int writer = 0; writer < size; ++writer) {
     const Extents* own = of(writer);
-    if (own == nullptr || own->output.bytes == 0) continue;
+    if (own == nullptr) continue;
     for (int other = 0; other < size; ++other) {
       const Extents* theirs = other == writer ? nullptr : of(other);
       if (theirs == nullptr) continue;
+      shared = shared || own->shared_list != 0 || Intersect(own->input, theirs->input) ||
+               Intersect(own->output, theirs->input) || Intersect(own->output, theirs->output);
       const bool outputs_clash = Intersect(own->output, theirs->output) &&
                                  (traits.input_per_rank || !Coincide(own->output, theirs->output));
       const bool input_clashes =
@@ -39,7 +42,7 @@ absl::Status CheckOverlap(const Call& call, const RankNames& names,
           " in shared memory, with other values. Pass separate memory, or the very same"));
     }
   }
-  return absl::OkStatus();
+  return shared;
 }
 
 }  // namespace shoal

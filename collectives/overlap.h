@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "allocator/placement.h"
 #include "collectives/call.h"
 #include "rendezvous/rank_names.h"
@@ -24,23 +24,33 @@ struct Extent {
 struct Extents {
   // This rank's.
   static Extents Of(const Call& call) {
-    const auto locate = [](const Parts& parts) {
-      if (parts.listed || parts.whole.count == 0) return Extent();
-      const std::optional<Placement> placement = Locate(parts.whole.data, parts.whole.bytes());
-      return placement ? Extent{*placement, parts.whole.bytes()} : Extent();
+    Extents own;
+    const auto locate = [&](const Parts& parts) {
+      for (const Buffer& part : parts.buffers()) {
+        if (part.count == 0) continue;
+        const std::optional<Placement> placement = Locate(part.data, part.bytes());
+        if (!placement) continue;
+        if (!parts.listed) return Extent{*placement, part.bytes()};
+        own.shared_list = 1;
+        break;
+      }
+      return Extent();
     };
     const Collective& c = call.collective();
     const bool gives = call.Gives(call.rank());
-    const Extent input = gives ? locate(c.input) : Extent();
-    if (!call.Takes(call.rank())) return {input, {}};
+    if (gives) own.input = locate(c.input);
+    if (!call.Takes(call.rank())) return own;
     const bool same = gives && call.traits().uniform() && c.input.whole.data == c.output.whole.data;
-    return {input, same ? input : locate(c.output)};
+    own.output = same ? own.input : locate(c.output);
+    return own;
   }
 
-  bool empty() const { return input.bytes == 0 && output.bytes == 0; }
+  bool located() const { return input.bytes > 0 || output.bytes > 0; }
+  bool empty() const { return !located() && shared_list == 0; }
 
   Extent input;
   Extent output;
+  uint64_t shared_list = 0;  // 1 if a list has a part in Shoal's memory.
 };
 
 inline bool Intersect(const Extent& a, const Extent& b) {
@@ -54,8 +64,10 @@ inline bool Coincide(const Extent& a, const Extent& b) {
 }
 
 // `of(rank)` gives each rank's extents in a call on which they agree, or null if it has none here.
-absl::Status CheckOverlap(const Call& call, const RankNames& names,
-                          absl::FunctionRef<const Extents*(int)> of);
+// True if two ranks may have passed the same memory. The call must then end with a barrier, or one
+// rank could still be using that memory when the other has returned and goes on to change it.
+absl::StatusOr<bool> CheckOverlap(const Call& call, const RankNames& names,
+                                  absl::FunctionRef<const Extents*(int)> of);
 
 }  // namespace shoal
 

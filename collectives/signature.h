@@ -17,9 +17,10 @@ namespace shoal {
 
 // A call in 24 bytes, whatever the number of ranks.
 struct Signature {
-  static constexpr uint8_t kRefused = 1;   // This rank's own arguments are bad.
-  static constexpr uint8_t kPlaced = 2;    // It has published where its shared buffers lie.
-  static constexpr uint8_t kWithheld = 4;  // It has staged nothing, hoping to be read in place.
+  static constexpr uint8_t kRefused = 1;    // This rank's own arguments are bad.
+  static constexpr uint8_t kPlaced = 2;     // It has published where its shared buffers lie.
+  static constexpr uint8_t kWithheld = 4;   // It has staged nothing, hoping to be read in place.
+  static constexpr uint8_t kCopiesOut = 8;  // It has a Collective::copy_out.
 
   // Inline, so that its small fields are put together in registers.
   static Signature Of(const Call& call, uint8_t flags = 0) {
@@ -27,6 +28,7 @@ struct Signature {
     if (!call.refusal().ok()) [[unlikely]] {
       return {.operation = c.operation, .flags = kRefused};
     }
+    if (c.copy_out != nullptr) flags |= kCopiesOut;
     const uint64_t balance = call.traits().uniform() && c.context == 0 ? 0 : BalanceOf(call);
     return {c.operation,
             call.dtype(),

@@ -101,10 +101,12 @@ class HierarchicalCommunicator final : public Communicator {
     using enum RollCall::Verdict::Kind;
     links_.set_timeout(call.timeout());
     SHOAL_ASSIGN_OR_RETURN(const RollCall::Verdict verdict, roll_call_->Run(call));
-    if (verdict.kind == kDone) return absl::OkStatus();
     if (verdict.kind == kRefusedByAll) return call.refusal();
     if (verdict.kind == kDisagreed) return ExplainDisagreement(call);
-    return MoveData(call, verdict.longest);
+    if (verdict.kind == kAgreed) SHOAL_RETURN_IF_ERROR(MoveData(call, verdict.longest));
+    if (!roll_call_->same_memory()) return absl::OkStatus();
+    if (call.collective().copy_out != nullptr) (*call.collective().copy_out)();
+    return links_.Locally(Barrier(), /*awaited=*/true);
   }
 
   absl::Status MoveData(const Call& call, size_t longest) {

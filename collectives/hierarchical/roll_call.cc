@@ -56,9 +56,11 @@ absl::StatusOr<RollCall::Verdict> RollCall::Run(const Call& call) {
   const bool eager = local.reached() && own.signature.operation == Operation::kAllReduce &&
                      call.longest() > 0 &&
                      reducer_.MostBytes(call.longest() / SizeOf(call.dtype())) <= eager_bytes_;
+  same_memory_ = false;
   if (local.reached() && local.any(Signature::kPlaced)) {
-    SHOAL_RETURN_IF_ERROR(CheckNeighboursOverlap(call, extents));
+    SHOAL_ASSIGN_OR_RETURN(same_memory_, CheckNeighboursOverlap(call, extents));
   }
+  same_memory_ |= local.any(Signature::kCopiesOut);
   Bytes rows;
   if (eager) {
     const Bytes room = header.subspan(entries.size());
@@ -89,15 +91,15 @@ Agreement RollCall::AmongNeighbours(const Signature& own, Bytes entries) const {
 }
 
 // The steps within a machine pass blocks and copies, so they can't see this for themselves.
-absl::Status RollCall::CheckNeighboursOverlap(const Call& call, Extents own) {
+absl::StatusOr<bool> RollCall::CheckNeighboursOverlap(const Call& call, Extents own) {
   std::vector<Extents> all(topology_.neighbours().size());
   SHOAL_RETURN_IF_ERROR(links_.Locally(
       AllGather(BufferOf(BytesOf(own)), Buffer(all.data(), all.size() * sizeof own, DType::kBytes)),
       /*awaited=*/false));
-  const absl::Status clash = CheckOverlap(call, watch_.names(), [&](int rank) {
+  const absl::StatusOr<bool> shared = CheckOverlap(call, watch_.names(), [&](int rank) {
     return topology_.MachineOf(rank) == topology_.home() ? &all[topology_.IndexOf(rank)] : nullptr;
   });
-  return clash.ok() ? absl::OkStatus() : watch_.Fail(clash);
+  return shared.ok() ? shared : watch_.Fail(shared.status());
 }
 
 // `row_bytes` of this machine's rows are in its header, and `result` is empty unless they are.

@@ -43,6 +43,9 @@ class RollCall {
   // An error has failed the group.
   absl::StatusOr<Verdict> Run(const Call& call);
 
+  // Whether some of this machine's ranks may have passed the same memory to the last call.
+  bool same_memory() const { return same_memory_; }
+
   // After a failure: drops what is pending on the network.
   void Abandon();
 
@@ -62,7 +65,7 @@ class RollCall {
   Bytes HeaderOf(Inbox& inbox, int machine) const;
   void Expect(Inbox& inbox);
   Agreement AmongNeighbours(const Signature& own, Bytes entries) const;
-  absl::Status CheckNeighboursOverlap(const Call& call, Extents own);
+  absl::StatusOr<bool> CheckNeighboursOverlap(const Call& call, Extents own);
   absl::StatusOr<Verdict> Confer(const Signature& own, size_t row_bytes, Bytes result);
 
   Links& links_;
@@ -73,6 +76,7 @@ class RollCall {
   std::array<Inbox, 2> inboxes_;  // This call's, and the next one's.
   std::vector<Parcel> sends_;
   Scratch answer_;
+  bool same_memory_ = false;
 };
 
 }  // namespace shoal::hierarchical

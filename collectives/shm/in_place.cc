@@ -31,7 +31,8 @@ bool Is(const Call& call, Operation operation) { return call.collective().operat
   const bool hopeful =
       call.longest() >= (Is(call, Operation::kAllReduce) ? tuning_.all_reduce_in_place_from_bytes
                                                          : tuning_.in_place_from_bytes) &&
-      !Is(call, Operation::kReduce) && (own.input.bytes > 0 || Is(call, Operation::kAllGather));
+      !Is(call, Operation::kReduce) &&
+      (Is(call, Operation::kAllGather) ? own.located() : own.input.bytes > 0);
   return Signature::kPlaced | (hopeful ? Signature::kWithheld : 0);
 }
 
@@ -45,10 +46,10 @@ const Extent& InPlace::Published(int rank, Extent Extents::* side) const {
   return extents != nullptr ? extents->*side : kNoExtent;
 }
 
-absl::Status InPlace::CheckOverlap(const Call& call) {
-  const absl::Status clash =
+absl::StatusOr<bool> InPlace::CheckOverlap(const Call& call) {
+  const absl::StatusOr<bool> shared =
       shoal::CheckOverlap(call, arena_.names(), [this](int rank) { return Published(rank); });
-  return clash.ok() ? absl::OkStatus() : arena_.Fail(clash);
+  return shared.ok() ? shared : arena_.Fail(shared.status());
 }
 
 absl::StatusOr<bool> InPlace::TryRun(const Call& call) {

@@ -35,8 +35,8 @@ class InPlace {
   uint8_t Announce(const Call& call);
 
   // After the first step: fails, on all ranks alike, if one's output would damage what another
-  // has passed. Ranks may pass the very same memory where the data is the same.
-  absl::Status CheckOverlap(const Call& call);
+  // has passed. True if some have passed the same memory: see shoal::CheckOverlap.
+  absl::StatusOr<bool> CheckOverlap(const Call& call);
 
   // After the first step. False, on all ranks alike, if the call must be staged after all.
   absl::StatusOr<bool> TryRun(const Call& call);

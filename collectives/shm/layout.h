@@ -83,7 +83,7 @@ struct RingState {
 };
 
 static_assert(std::atomic<uint64_t>::is_always_lock_free);
-static_assert(offsetof(Slot, factor) == kCacheLine && offsetof(Slot, data) == 2 * kApart);
+static_assert(offsetof(Slot, factor) == kCacheLine && offsetof(Slot, data) == 3 * kApart);
 static_assert(sizeof(GroupHeader) <= kPage);
 
 // Offsets from the start of the memory.

@@ -88,20 +88,30 @@ class ShmCommunicator final : public Communicator {
     }
     if (call.traits().reduces) reducer_.Begin(call, lockstep_);
 
-    if (agreement.any(Signature::kPlaced)) SHOAL_RETURN_IF_ERROR(in_place_.CheckOverlap(call));
-    if (agreement.any(Signature::kWithheld)) {
-      SHOAL_ASSIGN_OR_RETURN(const bool done, in_place_.TryRun(call));
-      if (done) return Route::kInPlace;
-      algorithm.Begin();
-      SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
+    bool same_memory = false;
+    if (agreement.any(Signature::kPlaced)) {
+      SHOAL_ASSIGN_OR_RETURN(same_memory, in_place_.CheckOverlap(call));
     }
-    while (algorithm.Continue(agreement.longest())) {
+    bool zero_copy = false;
+    if (agreement.any(Signature::kWithheld)) {
+      SHOAL_ASSIGN_OR_RETURN(zero_copy, in_place_.TryRun(call));
+      if (!zero_copy) {
+        algorithm.Begin();
+        SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
+      }
+    }
+    while (!zero_copy && algorithm.Continue(agreement.longest())) {
       if (arena_->failed()) [[unlikely]] {
         return arena_->failure();
       }
       SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
     }
-    return Route::kStaged;
+    // Zero copy ends with a barrier anyway.
+    if ((same_memory && !zero_copy) || agreement.any(Signature::kCopiesOut)) {
+      if (call.collective().copy_out != nullptr) (*call.collective().copy_out)();
+      SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
+    }
+    return zero_copy ? Route::kInPlace : Route::kStaged;
   }
 
   // Every rank has seen the same signatures, so all come here, and take one more step in words.

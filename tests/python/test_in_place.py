@@ -1,11 +1,12 @@
 """Collectives read Shoal's tensors where they lie, and DDP and FSDP2 can have such buffers."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import run_ranks
+from ranks import join, run_processes, run_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -45,6 +46,53 @@ def test_stats_show_the_route(private_ranks, route):
         assert shoal.stats()["operations"]["all_reduce"][route]["bytes"] == tensor.nbytes
 
     run_ranks(RANKS, body)
+
+
+@pytest.mark.parametrize("machines", ["aa", "aaa", "aab", "baa"])
+def test_no_rank_writes_a_common_tensor_after_another_has_returned(machines, tmp_path):
+    size = len(machines)
+
+    def body(rank):
+        os.environ.update(SHOAL_MACHINE=machines[rank], GLOO_SOCKET_IFNAME="lo")
+        join(tmp_path / "store", rank, size)
+        neighbours = [r for r in range(size) if machines[r] == machines[rank]]
+        sharers = dist.new_group([r for r in range(size) if machines[r] == "a"])
+        for count in (4, 5000, 70_001):
+            shape, mine = (size, count), torch.ones(count)
+            alone = machines[rank] == "b"
+            common = torch.zeros(shape) if alone else shoal.shared_tensor(shape, group=sharers)
+            calls = [
+                partial(dist.reduce, common[0], machines.rindex("a")),
+                partial(dist.all_reduce, common[0]),
+                partial(dist.broadcast, common[0], 0),
+                partial(dist.all_gather_single, common.view(-1), mine),
+                partial(dist.all_gather, list(common), mine),
+                partial(dist.reduce_scatter_single, common[rank], common.view(-1)),
+            ]
+            for mark, call in enumerate(calls * 20):
+                dist.barrier()
+                call()
+                if rank == neighbours[0]:
+                    common.fill_(mark)
+                dist.barrier()
+                assert common.eq(mark).all(), (call.func.__name__, count)
+        dist.destroy_process_group()
+
+    run_processes(size, body)
+
+
+def test_reduce_and_then_all_reduce_of_one_shared_tensor():
+    def body(_rank):
+        x = shoal.shared_tensor(4)
+        for _ in range(300):
+            x.fill_(1)
+            dist.barrier()
+            dist.reduce(x, 0)
+            dist.all_reduce(x)
+            assert x.tolist() == [4] * 4
+            dist.barrier()
+
+    run_ranks(2, body)
 
 
 @pytest.mark.parametrize("disabled", ["0", "1"])
