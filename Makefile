@@ -1,16 +1,18 @@
 # Each target first installs what it is missing. docs/contributing.md describes the variables.
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shoal
-# One Python environment for each checkout and choice of PYTHON.
-ENV := $(CACHE)/envs/$(firstword $(shell echo "$(CURDIR) $(PYTHON)" | cksum))
+# One Python environment for each checkout and choice of PYTHON or TORCH_ENV.
+ENV := $(CACHE)/envs/$(firstword $(shell echo "$(CURDIR) $(or $(PYTHON),$(TORCH_ENV))" | cksum))
 RUN := "$(ENV)/bin/python"
+# The values of TORCH_ENV that tools/setup.sh knows.
+MATRIX := py310 openblas 2.14 newest
 
-export BAZEL PYTHON
+export BAZEL PYTHON TORCH_ENV
 # Targets run the installed package, never the source folder.
 unexport PYTHONPATH SHOAL_PYTHON
 
 .NOTPARALLEL:
-.PHONY: demo test test-cc test-python test-outside bench conformance lint format extension
+.PHONY: demo test test-cc test-python test-matrix test-outside bench conformance lint format extension
 .PHONY: sanitize fuzz model soak gpu-bundle
 .PHONY: build-tools test-tools lint-tools sanitizer-tools model-tools package
 
@@ -27,7 +29,13 @@ test-python: test-tools package
 	SHOAL_PYTHON=$(RUN) tools/bazel.sh build //tests/cuda:libcuda.so.1 //tests/cuda:torch_double.so
 	$(RUN) -m pytest $(ARGS)
 
-test-outside: build-tools
+test-matrix:
+	@failed=; for name in $(MATRIX); do \
+	  $(MAKE) test-python PYTHON= TORCH_ENV=$$name || failed="$$failed $$name"; \
+	done; \
+	[ -z "$$failed" ] || { echo "The tests failed with TORCH_ENV:$$failed" >&2; exit 1; }
+
+test-outside: test-tools
 	tests/outside_project.sh $(ARGS)
 
 sanitize: sanitizer-tools

@@ -4,12 +4,18 @@
 #
 #   setup.sh apt PACKAGE...               system packages
 #   setup.sh bazel | buildifier           that tool
+#   setup.sh torch_env NAME               the Python and torch that TORCH_ENV=NAME stands for
 #   setup.sh python ENV [REQUIREMENT...]  an environment with torch and the requirements
 #   setup.sh shoal ENV                    this checkout, as a package in that environment
 set -euo pipefail
 cd "$(dirname "$0")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/shoal
 conda=$(type -p micromamba mamba conda | head -n 1 || true)
+
+fail() {
+  echo "$1" >&2
+  exit 1
+}
 
 install_apt() {
   # Elsewhere, the build names what it lacks.
@@ -47,8 +53,31 @@ install_buildifier() {
   command -v buildifier >/dev/null || install_conda buildifier buildifier || true
 }
 
+# Makes $cache/torch-NAME, with Python from conda-forge and torch from there or from PyPI.
+install_torch_env() {
+  local prefix=$cache/torch-$1 packages from_pypi=
+  case $1 in
+    py310) packages=(python=3.10) from_pypi='torch==2.11.*' ;;
+    newest) packages=(python=3.14) from_pypi=torch ;;
+    openblas) packages=(python=3.12 'pytorch=2.13.0=cpu_generic*' 'libblas=*=*openblas') ;;
+    2.14) packages=(python=3.13 'pytorch=2.14.*=cpu*') ;;
+    *) fail "TORCH_ENV is \"$1\", but must be py310, openblas, 2.14 or newest." ;;
+  esac
+  install_conda "torch-$1" "${packages[@]}" pip ||
+    fail "TORCH_ENV=$1 needs micromamba, mamba or conda, and these from conda-forge: ${packages[*]}"
+  [[ -n $from_pypi && ! -e $prefix/.complete-pypi ]] || return 0
+  echo "Installing $from_pypi from PyPI in $prefix (several GB)"
+  "$prefix/bin/python" -m pip install -q --disable-pip-version-check --no-compile "$from_pypi" numpy
+  touch "$prefix/.complete-pypi"
+}
+
 # Sets PYTHON to an interpreter with torch, shared by all checkouts.
 install_torch() {
+  if [[ -n ${TORCH_ENV:-} ]]; then
+    install_torch_env "$TORCH_ENV"
+    PYTHON=$cache/torch-$TORCH_ENV/bin/python
+    return
+  fi
   local venv=$cache/torch-pypi
   if [[ ! -e $venv/.complete ]] && install_conda torch-conda python=3.11 pytorch-cpu=2.13 pip; then
     PYTHON=$cache/torch-conda/bin/python
@@ -99,4 +128,10 @@ install_shoal() {
   echo "$inputs" >"$env/.shoal"
 }
 
+# Two runs of make may need one environment at once.
+if [[ $1 == python || $1 == shoal ]]; then
+  mkdir -p "$(dirname "$2")"
+  exec 9>"$2.lock"
+  flock 9
+fi
 "install_$1" "${@:2}"

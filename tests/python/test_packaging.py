@@ -62,8 +62,8 @@ def test_installs_from_git_and_runs_elsewhere(sources, tmp_path):
 
     assert not list(scratch.glob("shoal-*"))
     assert (target / "shoal/py.typed").exists()
-    for stub in (ROOT / "python").rglob("*.pyi"):
-        assert (target / stub.relative_to(ROOT / "python")).exists()
+    for source in [*(ROOT / "python").rglob("*.py"), *(ROOT / "python").rglob("*.pyi")]:
+        assert (target / source.relative_to(ROOT / "python")).exists()
     (installed,) = importlib.metadata.distributions(path=[str(target)])
     assert installed.requires == [f"torch=={TORCH_MINOR}.*"]
     assert installed.entry_points.select(group="torch.distributed.backends", name="shoal")
