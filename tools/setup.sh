@@ -67,7 +67,7 @@ install_torch_env() {
     fail "TORCH_ENV=$1 needs micromamba, mamba or conda, and these from conda-forge: ${packages[*]}"
   [[ -n $from_pypi && ! -e $prefix/.complete-pypi ]] || return 0
   echo "Installing $from_pypi from PyPI in $prefix (several GB)"
-  "$prefix/bin/python" -m pip install -q --disable-pip-version-check --no-compile "$from_pypi" numpy
+  "$prefix/bin/python" -m pip install -q --disable-pip-version-check "$from_pypi" numpy
   touch "$prefix/.complete-pypi"
 }
 
