@@ -1,7 +1,6 @@
 """``python -m shoal bench`` and ``python -m shoal doctor``."""
 
 import argparse
-import io
 import sys
 
 import shoal
@@ -9,8 +8,6 @@ from shoal._cli import bench, doctor
 
 
 def main() -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # For a path that is not UTF-8.
     parser = argparse.ArgumentParser(prog="python -m shoal")
     parser.add_argument("--version", action="version", version=f"shoal {shoal.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

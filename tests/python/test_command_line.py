@@ -59,8 +59,9 @@ def test_bad_size_is_refused_for_its_real_cause(text, cause):
         parse_size(text)
 
 
-def test_doctor_says_which_route_fails_and_what_to_change():
-    done = run_shoal("doctor", GLOO_SOCKET_IFNAME="absent0")
+def test_doctor_says_which_route_fails_and_what_to_change(tmp_path):
+    (not_utf_8 := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    done = run_shoal("doctor", GLOO_SOCKET_IFNAME="absent0", TMPDIR=str(not_utf_8))
     assert done.returncode == 0, done.stderr
     verdicts = [line.split()[0] for line in done.stdout.splitlines()[1:4]]
     assert verdicts == ["works", "works", "FAILS"]

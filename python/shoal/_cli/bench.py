@@ -92,7 +92,8 @@ def _chart_path(path: str) -> str:
 
 
 def _run(options: argparse.Namespace) -> int:
-    operations, sizes = sum(options.ops, []), sum(options.sizes, [])
+    operations = [name for names in options.ops for name in names]
+    sizes = [size for listed in options.sizes for size in listed]
     arguments = operations, sizes, ["shoal", *filter(None, [options.compare])], 5
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         dist.init_process_group("shoal")
