@@ -7,7 +7,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from shoal import _backend, _pickling
+from shoal import _backend
 from shoal._collate import collate
 from shoal._extension import _C
 from shoal._group_tensors import call_once_and_share, shared_tensor
@@ -37,7 +37,6 @@ __version__: str = _C.version
 FileStore = _C.FileStore
 
 _backend.register()
-_pickling.install()
 
 if not TYPE_CHECKING:
 

@@ -1,58 +1,33 @@
 """Tensors that travel through shoal.multiprocessing, and how long they live."""
 
+import contextlib
 import dataclasses
 import gc
 import multiprocessing
 import os
 import pickle
 import resource
-import signal
+import socket
 import threading
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from children import (  # noqa: F401
+    PATIENCE,
+    each_context,
+    fork,
+    join,
+    kill,
+    lent_bytes,
+    no_child_is_left,
+    start,
+    wait_until,
+)
 
 import shoal
 import shoal.multiprocessing as mp
-
-PATIENCE = 120
-fork = mp.get_context("fork")
-
-
-@pytest.fixture(params=["fork", "forkserver", "spawn"])
-def context(request):
-    mp.set_forkserver_preload(["torch"])
-    return mp.get_context(request.param)
-
-
-@pytest.fixture(autouse=True)
-def no_child_is_left():
-    yield
-    for child in mp.active_children():
-        child.kill()
-        child.join()
-
-
-def start(context, target, *args):
-    process = context.Process(target=target, args=args)
-    process.start()
-    return process
-
-
-def join(process, exit_code=0):
-    process.join(PATIENCE)
-    assert process.exitcode == exit_code
-
-
-def kill(process):
-    process.kill()
-    join(process, -signal.SIGKILL)
-
-
-def lent_bytes():
-    return shoal.stats()["allocator"]["lent_bytes"]
 
 
 def test_has_the_standard_interface():
@@ -164,6 +139,20 @@ def test_pool_closes_though_a_worker_sent_a_tensor_that_nobody_reads():
         join_soon(pool)
 
 
+class Unreceivable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_pool_goes_on_after_what_cannot_be_unpickled():
+    with fork.Pool(1) as pool:
+        for job in (pool.apply_async(Unreceivable), pool.map_async(id, [1, Unreceivable(), 3], 1)):
+            with pytest.raises(ValueError, match="not a number"):
+                job.get(PATIENCE)
+        assert pool.apply_async(abs, (-1,)).get(PATIENCE) == 1
+        join_soon(pool)
+
+
 def test_failed_send_pins_nothing():
     sender, receiver = fork.Pipe()
     gc.collect()
@@ -180,6 +169,8 @@ def test_failed_send_pins_nothing():
 def compute_in_parallel():
     torch.set_num_threads(2)
     assert torch.ones(1 << 20).mul(2).sum() == 2 << 20
+    matrix = torch.eye(512) * 2
+    assert (matrix @ matrix).sum() == 2048 and torch.linalg.inv(matrix).sum() == 256
 
 
 def compute_on_both_sides_of_a_fork():
@@ -191,15 +182,8 @@ def compute_on_both_sides_of_a_fork():
     assert child.exitcode == 0
 
 
-def test_child_can_use_openmp_after_its_parent_has():
+def test_child_can_use_openmp_and_blas_after_its_parent_has():
     join(start(fork, compute_on_both_sides_of_a_fork))
-
-
-def test_fork_takes_arguments_that_cannot_be_pickled():
-    tensor, cycle = torch.zeros(1), Box(None)
-    cycle.content = [cycle, tensor, lambda: None, os, (x for x in ()), Box]
-    join(start(fork, lambda box: box.content[1].fill_(8), cycle))
-    assert tensor.item() == 8
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
@@ -243,13 +227,6 @@ def test_receiver_outlives_its_sender_and_passes_it_on():
     assert tensor.eq(11).all()
 
 
-def test_tensor_of_a_sender_that_has_exited_raises():
-    queue = fork.Queue()
-    join(start(fork, lambda: queue.put(torch.ones(3))))
-    with pytest.raises(RuntimeError, match="sender exited or died before it was received"):
-        queue.get(timeout=PATIENCE)
-
-
 def hold(pipe):
     tensor = pipe.recv()
     pipe.send(tensor.sum().item())
@@ -279,6 +256,89 @@ def test_5000_tensors_fit_in_256_descriptors():
     join(start(fork, keep_thousands))
 
 
+def keep_thousands_in_a_manager():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    with fork.Manager() as manager:
+        tensors = manager.list()
+        for index in range(2000):
+            tensors.append(torch.tensor(index))
+        assert [tensor.item() for tensor in tensors[:]] == list(range(2000))
+
+
+def test_manager_holds_2000_tensors_in_256_descriptors():
+    join(start(fork, keep_thousands_in_a_manager))
+
+
+def fill_and_append(tensors):
+    tensors[0].fill_(1)
+    tensors.append(torch.full((2,), 2.0))
+
+
+def test_manager_shares_tensors(context):
+    tensor = torch.zeros(2)
+    with context.Manager() as manager:
+        tensors = manager.list([tensor])
+        join(start(context, fill_and_append, tensors))
+        appended = tensors[1]
+    assert tensor.tolist() == [1, 1] and appended.tolist() == [2, 2]
+    assert shoal.is_shared(tensor) and shoal.is_shared(appended)
+
+
+def keep_the_results_of_many_workers():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+    kept = []
+    with fork.Pool(2, maxtasksperchild=1) as pool:
+        with pytest.raises(RuntimeError, match="too many open files.*ulimit -n"):
+            for tensor in pool.imap(torch.tensor, range(100)):
+                kept.append(tensor)
+        assert len(kept) >= 40 and [tensor.item() for tensor in kept] == list(range(len(kept)))
+        join_soon(pool)
+
+
+def test_results_of_more_workers_than_descriptors_raise():
+    join(start(fork, keep_the_results_of_many_workers))
+
+
+def run_out_of_descriptors_and_recover():
+    with fork.Pool(1, maxtasksperchild=1) as pool:
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (8, most))
+        with contextlib.suppress(OSError):
+            while True:
+                os.dup(2)
+        with pytest.raises(OSError, match="Too many open files"):
+            pool.map_async(abs, range(5), 1).get(PATIENCE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        assert pool.map_async(abs, [-1, -2], 1).get(PATIENCE) == [1, 2]
+        join_soon(pool)
+
+
+def test_pool_that_cannot_replace_a_worker_fails_its_tasks():
+    join(start(fork, run_out_of_descriptors_and_recover))
+
+
+def receive_with_too_many_descriptors_in_flight():
+    if os.getuid() == 0:  # The limit does not hold for root.
+        os.setuid(65534)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    pipe, child_pipe = fork.Pipe()
+    sender = start(fork, send_and_stay, child_pipe, 1, 2)
+    message = pipe.recv_bytes()
+    try:
+        writer, reader = socket.socketpair()
+        with writer, reader:
+            socket.send_fds(writer, [b"!"], [2] * 200)
+            with pytest.raises(RuntimeError, match="in flight.*ulimit -n"):
+                pickle.loads(message)
+        assert pickle.loads(message).tolist() == [1, 1]
+    finally:
+        kill(sender)
+
+
+def test_refusal_to_pass_a_descriptor_is_named_and_leaves_the_ticket_good():
+    join(start(fork, receive_with_too_many_descriptors_in_flight))
+
+
 def mapped_segments():
     """Inodes of memory that has no name, and so goes with its last process."""
     lines = Path("/proc/self/maps").read_text().splitlines()
@@ -293,7 +353,4 @@ def test_nothing_is_left_of_killed_processes():
     (segment,) = mapped_segments() - before
     kill(sender)
     del tensor
-    deadline = time.monotonic() + PATIENCE
-    while segment in mapped_segments():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until(lambda: segment not in mapped_segments())

@@ -197,3 +197,58 @@ with shoal.stream_guard(shoal.Stream()):
 def test_import_changes_nothing_for_other_tensors():
     result = subprocess.run([sys.executable, "-c", IMPORT_ALONE], capture_output=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+FIRST_NEED = """
+import multiprocessing, os, pickle, tempfile, torch, torch.distributed as dist
+from multiprocessing.reduction import ForkingPickler
+
+def hooks():
+    registration = torch.nn.modules.module._global_module_registration_hooks
+    return [dict(each) for each in (ForkingPickler._extra_reducers, vars(torch.UntypedStorage),
+                                    registration)]
+
+before = hooks()
+import shoal
+
+def allocate():
+    backend = dist.group.WORLD._get_backend(torch.device("cpu"))
+    return backend.allocate_tensor(4, dtype=torch.float32, device=torch.device("cpu"))
+
+def receive():
+    pipe, child_pipe = multiprocessing.Pipe()
+    if os.fork() == 0:
+        pipe.close()
+        child_pipe.send(shoal.empty(4))
+        child_pipe.poll(None)
+        os._exit(0)
+    return pipe.recv()
+
+def queue_a_copy():
+    with shoal.stream_guard(shoal.Stream()):
+        shoal.copy_(torch.empty(4), torch.ones(4))
+
+def check(first_need):
+    with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("shoal", store=shoal.FileStore(folder + "/s"), rank=0, world_size=1)
+        dist.all_reduce(torch.ones(1 << 20), async_op=True).wait()
+        assert not shoal.is_shared(torch.ones(1)) and shoal.stats() and hooks() == before
+        tensor = first_need()
+        assert all(now != then for now, then in zip(hooks(), before))
+        if isinstance(tensor, torch.Tensor):
+            address = tensor.data_ptr()
+            received = pickle.loads(ForkingPickler.dumps(tensor.share_memory_()))
+            assert shoal.is_shared(tensor) and received.data_ptr() == address
+
+for first_need in (lambda: shoal.empty(4), lambda: shoal.share_(torch.ones(4)), allocate, receive,
+                   lambda: shoal.shared_tensor(4), lambda: shoal.collate([1, 2]), queue_a_copy,
+                   lambda: shoal.multiprocessing):
+    child = multiprocessing.get_context("fork").Process(target=check, args=(first_need,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+"""
+
+
+def test_torch_is_patched_at_first_need_and_not_before():
+    subprocess.run([sys.executable, "-c", FIRST_NEED], check=True, timeout=300)

@@ -1,17 +1,20 @@
 """A drop-in for `multiprocessing` that shares CPU tensors instead of copying them.
 
-A tensor that goes through one of this module's queues, pipes or pools, or into the arguments of
-one of its processes, is moved into Shoal's shared memory as by `shoal.share_`, and both sides then
-see the same values. The sender must live until the tensor is received. The start method is the
-standard module's, and that module's own queues and pipes behave as before.
+A tensor that goes through one of this module's queues, pipes, pools or managers, or into the
+arguments of one of its processes, is moved into Shoal's shared memory as by `shoal.share_`, and
+both sides then see the same values. Memory that is shared already stays where it is. The start
+method is the standard module's, and that module's own queues and pipes behave as before.
 """
 
 import importlib.util
 import multiprocessing as _standard
 from typing import Any
 
+from shoal import _pickling
 from shoal.multiprocessing._contexts import DefaultContext
 from shoal.multiprocessing._processes import Process
+
+_pickling.install()
 
 _default = DefaultContext()
 

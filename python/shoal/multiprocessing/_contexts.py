@@ -1,23 +1,13 @@
-"""The standard contexts, handing out Shoal's processes, pipes, queues and pools."""
+"""The standard contexts, handing out Shoal's processes, pipes, queues, pools and managers."""
 
 import multiprocessing
 import multiprocessing.context
+import multiprocessing.managers
 import multiprocessing.pool
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
-from shoal.multiprocessing import _channels, _processes
-
-
-class _RetiringPool(multiprocessing.pool.Pool):
-    """A pool whose workers may end with results unread. Others' end only when all are read."""
-
-    @staticmethod
-    def Process(ctx: Any, *args: Any, **kwds: Any) -> Any:
-        worker = ctx.Process(*args, **kwds)
-        # A pool always reads its results, and would wait for good for one that it could not.
-        worker._linger_seconds = 300.0
-        return worker
+from shoal.multiprocessing import _channels, _managers, _pools, _processes
 
 
 class Context(multiprocessing.context.BaseContext):
@@ -33,8 +23,11 @@ class Context(multiprocessing.context.BaseContext):
 
     def Pipe(self, duplex: bool = True) -> tuple[_channels.Connection, _channels.Connection]:
         """Returns the two ends of a pipe."""
-        first, second = super().Pipe(duplex)
-        return _channels.Connection.adopt(first), _channels.Connection.adopt(second)
+        return _channels.Connection.adopt_pipe(*super().Pipe(duplex))
+
+    def Manager(self) -> multiprocessing.managers.SyncManager:
+        """Starts a manager, whose proxies share the tensors that pass through them."""
+        return _managers.start_manager(self.get_context())
 
     def Queue(self, maxsize: int = 0) -> _channels.Queue:
         """Returns a queue."""
@@ -56,8 +49,7 @@ class Context(multiprocessing.context.BaseContext):
         maxtasksperchild: int | None = None,
     ) -> multiprocessing.pool.Pool:
         """Returns a pool of worker processes."""
-        kind = multiprocessing.pool.Pool if maxtasksperchild is None else _RetiringPool
-        return kind(processes, initializer, initargs, maxtasksperchild, self.get_context())
+        return _pools.Pool(processes, initializer, initargs, maxtasksperchild, self.get_context())
 
     def set_forkserver_preload(self, module_names: list[str]) -> None:
         """Sets the modules that the fork server imports."""

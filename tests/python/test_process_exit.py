@@ -1,0 +1,194 @@
+"""Nothing that a process of shoal.multiprocessing has sent or queued is lost when it finishes."""
+
+import gc
+import multiprocessing
+import pickle
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+from children import PATIENCE, each_context, fork, join, kill, no_child_is_left, start, wait_until  # noqa: F401
+
+import shoal
+import shoal.multiprocessing as mp
+
+
+class Slow:
+    """Keeps a queue's feeder busy until its process is ending."""
+
+    def __reduce__(self):
+        wait_until(multiprocessing.util.is_exiting)
+        return str, ()
+
+
+def send_every_way(queue, simple, pipe, standard, forwarded):
+    matrix = torch.arange(6.0).view(2, 3)
+    queue.put((Slow(), matrix, matrix.t(), forwarded))
+    simple.put(torch.nn.Parameter(torch.ones(2)))
+    pipe.send(torch.arange(3, dtype=torch.uint8).untyped_storage())
+    pipe.close()
+    standard.put(shoal.empty(2).fill_(4))
+    sys.exit(3)
+
+
+def test_tensors_are_received_after_their_sender_was_joined(context):
+    queue, simple, (pipe, child_pipe) = context.Queue(), context.SimpleQueue(), context.Pipe()
+    standard = multiprocessing.get_context(context.get_start_method()).Queue()
+    mine = torch.zeros(2)
+    join(start(context, send_every_way, queue, simple, child_pipe, standard, mine), exit_code=3)
+    _, matrix, transposed, forwarded = queue.get(timeout=PATIENCE)
+    matrix += 1
+    assert transposed.tolist() == [[1, 4], [2, 5], [3, 6]]
+    assert forwarded.data_ptr() == mine.data_ptr()
+    parameter = simple.get()
+    assert type(parameter) is torch.nn.Parameter and parameter.tolist() == [1, 1]
+    assert standard.get(timeout=PATIENCE).tolist() == [4, 4]
+    message = pipe.recv_bytes()
+    assert pickle.loads(message).tolist() == [0, 1, 2]
+    with pytest.raises(RuntimeError, match="receiving shared memory"):
+        pickle.loads(message)
+
+
+def test_memory_that_is_not_shoals_outlasts_its_sender_too():
+    queue = fork.SimpleQueue()
+    tensors = [
+        torch.zeros(2).share_memory_(),
+        torch.frombuffer(fork.RawArray("f", 2), dtype=torch.float32),
+    ]
+    join(start(fork, lambda: join(start(fork, queue.put, tensors))))
+    for received in queue.get():
+        received.fill_(1)
+    assert [tensor.tolist() for tensor in tensors] == [[1, 1]] * 2
+
+
+def put_range(queue, count):
+    for index in range(count):
+        queue.put(torch.tensor(index) if index % 10 else torch.tensor(index).share_memory_())
+
+
+def test_receiver_may_race_with_the_senders_end():
+    queue = fork.Queue()
+    for _ in range(10):
+        sender = start(fork, put_range, queue, 150)
+        assert [queue.get(timeout=PATIENCE).item() for _ in range(150)] == list(range(150))
+        join(sender)
+
+
+def test_tensor_outlives_two_generations_and_reaches_a_third_process():
+    (pipe, child_pipe), go = fork.Pipe(), fork.Event()
+
+    def receive(pipe):
+        assert go.wait(PATIENCE) and pipe.recv().tolist() == [5, 5]
+
+    receiver = start(fork, receive, pipe)
+    pipe.close()
+    join(start(fork, lambda: join(start(fork, child_pipe.send, torch.full((2,), 5)))))
+    time.sleep(1.2)  # The keeper looks for closed pipes meanwhile, and must not count this one.
+    go.set()
+    join(receiver)
+
+
+def test_tensor_from_a_thread_that_outlasts_the_target_is_received():
+    pipe, child_pipe = fork.Pipe()
+
+    def send_late():
+        threading.main_thread().join()
+        child_pipe.send(torch.ones(2))
+
+    join(start(fork, lambda: threading.Thread(target=send_late).start()))
+    assert pipe.recv().tolist() == [1, 1]
+
+
+def abandon_a_queue():
+    def imported_bytes():
+        return shoal.stats()["allocator"]["imported_bytes"]
+
+    bystander = start(fork, time.sleep, PATIENCE)
+    before = imported_bytes()
+    queue = fork.Queue()
+    join(start(fork, lambda queue: queue.put(torch.ones(1 << 18)), queue))
+    assert imported_bytes() == before + (1 << 20)
+    del queue
+    gc.collect()
+    wait_until(lambda: imported_bytes() <= before)
+    kill(bystander)
+
+
+def test_tensor_that_nobody_can_receive_is_let_go():
+    gc.collect()
+    join(start(fork, abandon_a_queue))
+
+
+def test_child_ends_though_its_parent_is_gone():
+    pipe, child_pipe = fork.Pipe()
+
+    def send_as_an_orphan():
+        child_pipe.send(None)
+        mp.parent_process().join()
+        child_pipe.send(torch.ones(2))
+
+    parent = start(fork, lambda: join(start(fork, send_as_an_orphan)))
+    child_pipe.close()
+    pipe.recv()
+    parent.kill()
+    message = pipe.recv_bytes()
+    with pytest.raises(EOFError):
+        pipe.recv()
+    assert pickle.loads(message).tolist() == [1, 1]
+
+
+class AfterItsSender:
+    """Holds up the unpickling of what follows it until its sender has ended."""
+
+    def __reduce__(self):
+        return await_end_of, (mp.current_process().pid,)
+
+
+def await_end_of(pid):
+    def has_ended():
+        try:
+            with open(f"/proc/{pid}/stat") as status:
+                return status.read().rpartition(")")[2].split()[0] == "Z"
+        except (FileNotFoundError, ProcessLookupError):
+            return True
+
+    wait_until(has_ended)
+
+
+def late_result(value):
+    return AfterItsSender(), torch.as_tensor(value)
+
+
+@pytest.mark.parametrize("standard", [False, True])
+def test_pool_reads_a_result_after_its_worker_has_retired(standard):
+    pool = (
+        multiprocessing.pool.Pool(1, None, (), 1, fork) if standard else fork.Pool(1, None, (), 1)
+    )
+    with pool:
+        results = pool.map_async(late_result, range(3), 1).get(PATIENCE)
+    assert [tensor.item() for _, tensor in results] == [0, 1, 2]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its workers can't retire")
+def test_executor_reads_a_result_after_its_worker_has_retired():
+    mp.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, mp.get_context("forkserver"), max_tasks_per_child=1) as executor:
+        for value in (7, torch.tensor(7)):  # Its own queue of tasks uses torch's shared memory.
+            assert executor.submit(late_result, value).result(PATIENCE)[1] == 7
+
+
+def queue_copies(destination):
+    scratch = torch.empty(1 << 22)
+    with shoal.stream_guard(shoal.Stream()):
+        for _ in range(20):
+            shoal.copy_(scratch, torch.ones(1))
+        shoal.copy_(destination, scratch[:2])
+
+
+def test_queued_copies_run_before_the_end(context):
+    destination = torch.zeros(2)
+    join(start(context, queue_copies, destination))
+    assert destination.tolist() == [1, 1]
