@@ -11,7 +11,8 @@ COPTS = [
 ]
 
 def shoal_library(name, copts = [], **kwargs):
-    native.cc_library(name = name, copts = COPTS + copts, **kwargs)
+    # A shared library of it, which a dependent project's tests would link, exports nothing.
+    native.cc_library(name = name, copts = COPTS + copts, linkstatic = True, **kwargs)
 
 def shoal_binary(name, copts = [], **kwargs):
     native.cc_binary(name = name, copts = COPTS + copts, **kwargs)
