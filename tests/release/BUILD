@@ -10,6 +10,7 @@ cc_library(
         "-O0",
         "-U_FORTIFY_SOURCE",
     ],
+    linkstatic = True,
     deps = [
         "@absl",
         "@googletest",
