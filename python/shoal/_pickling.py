@@ -15,8 +15,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
-from torch.multiprocessing.reductions import StorageWeakRef
+import torch.multiprocessing  # Registers its reducers.
 
 from shoal import _ddp_check, _keeper
 from shoal._extension import _C
@@ -93,7 +92,7 @@ def _in_torchs_memory(storage: torch.UntypedStorage) -> bool:
     if not storage.is_shared():
         return False
     try:
-        return bool(storage._get_shared_fd() >= 0)
+        return bool(storage._get_shared_fd() >= 0)  # type: ignore[attr-defined, unused-ignore]
     except RuntimeError:  # It is shared by name.
         return True
 
@@ -138,9 +137,13 @@ def _reduce_foreign(storage: torch.UntypedStorage, destination: PipeEnd | None) 
             size = storage.nbytes()
             return reduce_mapping(mapping, size, send_descriptor) or _reduce_copy(storage)
     elif _keeper.has_keeper() and storage.device.type == "cpu" and storage.nbytes() > 0:
-        if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":
+        untyped: Any = torch.multiprocessing
+        if untyped.get_sharing_strategy() == "file_descriptor":
+            reductions = untyped.reductions
             descriptor, size = storage._share_fd_cpu_()
-            reductions.shared_cache[reductions.fd_id(descriptor)] = StorageWeakRef(storage)
+            reductions.shared_cache[reductions.fd_id(descriptor)] = reductions.StorageWeakRef(
+                storage
+            )
             return reductions.rebuild_storage_fd, (type(storage), send_descriptor(descriptor), size)
     return None
 
