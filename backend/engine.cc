@@ -5,7 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "allocator/allocator.h"
+#include "base/failure.h"
 #include "base/interrupt.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "collectives/call.h"
 #include "stream/stream.h"
@@ -13,7 +15,14 @@
 namespace shoal {
 namespace {
 
-absl::Status ShutDownError() { return absl::FailedPreconditionError("the group was destroyed"); }
+// A destroy that has waited this long says for whom. It is more than an exit ever waits.
+constexpr Duration kQuietWait = std::chrono::seconds(2);
+
+void SayWhomDestroyWaitsFor(const GroupContext& context, absl::Span<const int> ranks,
+                            absl::string_view what) {
+  SayOnce(absl::StrCat("destroying a group waits for ", context.names().List(ranks), " to ", what,
+                       ", until the group's timeout. Aborting the group would not wait"));
+}
 
 absl::Status ReentryError() {
   return absl::FailedPreconditionError(
@@ -36,13 +45,10 @@ absl::Status InheritedGroupError() {
       "a new one");
 }
 
-Engine::Engine(Joined joined, int rank, RankNames names, Duration timeout)
-    : run_(joined.run),
-      on_one_machine_(joined.on_one_machine),
-      rank_(rank),
-      names_(std::move(names)),
-      timeout_(timeout),
-      communicator_(std::move(joined.communicator)) {}
+Engine::Engine(Joined joined)
+    : context_(std::move(joined.context)),
+      communicator_(std::move(joined.communicator)),
+      messages_(std::move(joined.messages)) {}
 
 [[gnu::flatten]] absl::Status Engine::Run(const Collective& collective) {
   return RunNowOrInTurn([&](const auto& run) { return run(collective); });
@@ -64,7 +70,7 @@ absl::Status Engine::RunNowOrInTurn(const Batch& batch) {
 }
 
 [[gnu::noinline]] Work Engine::Start(std::function<absl::Status(Runner)> batch) {
-  if (communicator() == nullptr) return Work::Finished(ShutDownError());
+  if (left_.load()) return Work::Finished(DestroyedError());
   auto completion = std::make_shared<Completion>();
   const absl::Status status =
       sequencer_.Enqueue([this, batch = std::move(batch),
@@ -78,14 +84,14 @@ absl::Status Engine::RunNowOrInTurn(const Batch& batch) {
 template <typename Batch>
 absl::Status Engine::RunBatch(const Batch& batch, const std::optional<Event>& earlier_work) {
   if (communicator_ == nullptr) [[unlikely]] {
-    return ShutDownError();
+    return DestroyedError();
   }
   bool refused = false;
   absl::Status status = earlier_work ? AwaitEvent(*earlier_work) : absl::OkStatus();
   if (status.ok()) {
     status = batch([&](const Collective& collective) {
       absl::Status result = RunCollective(collective);
-      refused = !result.ok() && absl::IsInvalidArgument(result);
+      refused = !result.ok();  // Any other error has failed the group already.
       return result;
     });
   }
@@ -95,9 +101,9 @@ absl::Status Engine::RunBatch(const Batch& batch, const std::optional<Event>& ea
 }
 
 absl::Status Engine::RunCollective(const Collective& collective) {
-  const uint64_t number = calls() + 1;
-  calls_.store(number, std::memory_order_relaxed);
-  const Call call(collective, rank_, names_.size(), collective.timeout.value_or(timeout()));
+  const uint64_t number = context_->BeginCall();
+  const Call call(collective, context_->rank(), context_->size(),
+                  collective.timeout.value_or(context_->timeout()));
   const absl::StatusOr<Route> route = communicator_->Run(call);
   if (route.ok()) [[likely]] {
     traffic_.Count(collective.operation, *route, call.passed_bytes());
@@ -111,12 +117,15 @@ absl::Status Engine::RunCollective(const Collective& collective) {
   const std::string name = absl::StrCat(call.traits().name, " (call ", number, ")");
   if (!failed_call_.ok()) return Annotate(name + ": the group failed earlier", failed_call_);
   absl::Status status = Annotate(name, error);
-  if (!communicator_->failure().ok()) failed_call_ = status;
+  if (Failure::Of(error)) {
+    failed_call_ = status;
+    sequencer_.EndReservations();
+  }
   return status;
 }
 
 [[gnu::noinline]] absl::Status Engine::AwaitEvent(const Event& event) {
-  const Deadline deadline = Deadline::After(timeout());
+  const Deadline deadline = Deadline::After(context_->timeout());
   while (true) {
     const absl::Status status =
         event.Synchronize(std::min(deadline, Deadline::After(kWatchInterval)));
@@ -124,22 +133,24 @@ absl::Status Engine::RunCollective(const Collective& collective) {
     if (!absl::IsDeadlineExceeded(status) || deadline.Expired()) {
       return Annotate("waiting for earlier work on the stream", status);
     }
-    SHOAL_RETURN_IF_ERROR(failure());
+    SHOAL_RETURN_IF_ERROR(context_->failure());
     SHOAL_RETURN_IF_ERROR(CheckInterrupt());
   }
 }
 
-Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag) {
-  const std::shared_ptr<Communicator> route = communicator();
-  absl::Status status =
-      route ? CheckTransfer(operation, buffer, peer, names_.size()) : ShutDownError();
+Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag, bool allow_shorter) {
+  absl::Status status = CheckTransfer(operation, buffer, peer, context_->size());
   if (const std::optional<Event> earlier = PendingWork(); earlier && status.ok()) {
     status = AwaitEvent(*earlier);
   }
   if (!status.ok()) return Work::Finished(Annotate(NameOf(operation), status));
 
-  const auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag);
-  traffic_.Count(operation, route->Post(transfer), buffer.bytes());
+  const auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag, allow_shorter);
+  if (!messages_->Post(transfer))
+    return Work::Finished(Annotate(NameOf(operation), DestroyedError()));
+  const Topology& topology = context_->topology();
+  const bool local = peer == kAnySource ? topology.machines() == 1 : topology.IsNeighbour(peer);
+  traffic_.Count(operation, local ? Route::kStaged : Route::kGloo, buffer.bytes());
   Work work(weak_from_this(), transfer, transfer.get());
   if (auto block = transfer->done() ? nullptr : Retain(buffer.data)) {
     work.ReleaseWhenDone([block = std::move(block)] {});
@@ -148,60 +159,70 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag) {
 }
 
 absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration timeout) {
-  const Deadline deadline = Deadline::After(timeout);
+  const Deadline deadline = timeout == kForever ? Deadline::Never() : Deadline::After(timeout);
   if (transfer != nullptr) {
-    if (timeout == kForever) transfer->Expect(this->timeout());
-    if (const std::shared_ptr<Communicator> route = communicator())
-      route->Drive(*transfer, deadline);
+    if (timeout == kForever) transfer->Expect(context_->timeout());
+    messages_->Drive(*transfer, timeout);
   } else if (sequencer_.HasTurnOnThisThread()) {
     return ReentryError();
   } else if (timeout == kForever) {
     sequencer_.Help(completion);  // A thread that runs a task can't leave it when time is up.
   }
-  absl::Status status = completion.Await(deadline);
-  if (absl::IsCancelled(status)) {
-    // The caller is about to take its buffers back, so the work must end first.
-    Abort(status);
-    completion.AwaitUninterruptibly();
+  while (!completion.done()) {
+    const absl::Status status =
+        completion.Await(std::min(deadline, Deadline::After(kWatchInterval)));
+    if (absl::IsCancelled(status)) {
+      // The caller is about to take its buffers back, so the work must end first.
+      Abort(status);
+      completion.AwaitUninterruptibly();
+      return Failure{Failure::Kind::kInterrupted, context_->names().Global({context_->rank()}),
+                     context_->calls(), std::string(status.message())}
+          .ToStatus();
+    }
+    if (!status.ok() && deadline.Expired()) return status;
+    if (!status.ok() && transfer != nullptr) Hurry(*transfer);
   }
-  return status;
-}
-
-void Engine::Hurry(const Transfer& transfer) {
-  if (const std::shared_ptr<Communicator> route = communicator()) {
-    route->Drive(transfer, Deadline::After({}));
-  }
+  return absl::OkStatus();
 }
 
 [[gnu::noinline]] void Engine::Abort(const absl::Status& cause) {
-  if (const std::shared_ptr<Communicator> route = communicator()) {
-    route->Abort(absl::AbortedError(absl::StrCat(names_[rank_], ": ", cause.message())));
-  }
+  context_->Abort(cause).IgnoreError();
   sequencer_.EndReservations();
 }
 
-absl::Status Engine::failure() {
-  const std::shared_ptr<Communicator> route = communicator();
-  return route ? route->failure() : ShutDownError();
-}
-
-absl::Status Engine::PresenceOf(int rank) {
-  const std::shared_ptr<Communicator> route = communicator();
-  return route ? route->PresenceOf(rank) : ShutDownError();
+absl::Status Engine::FinishTransfers(Deadline deadline) {
+  const std::vector<std::shared_ptr<Transfer>> pending = messages_->CancelReceives();
+  const Deadline quiet_until = std::min(deadline, Deadline::After(kQuietWait));
+  for (const std::shared_ptr<Transfer>& transfer : pending) {
+    transfer->Expect(context_->timeout());
+    absl::Status status = Await(*transfer, transfer.get(), quiet_until.Remaining());
+    if (absl::IsDeadlineExceeded(status) && !deadline.Expired()) {
+      SayWhomDestroyWaitsFor(
+          *context_, {transfer->peer},
+          transfer->operation == Operation::kSend ? "receive a message" : "finish a send");
+      status = Await(*transfer, transfer.get(), deadline.Remaining());
+    }
+    SHOAL_RETURN_IF_ERROR(status);
+  }
+  return absl::OkStatus();
 }
 
 void Engine::Shutdown(Deadline deadline) {
-  std::shared_ptr<Communicator> route = communicator();
-  if (route == nullptr) return;
-  const absl::Status cancelled = absl::AbortedError("left the group with work still pending");
+  if (left_.load()) return;
+  const absl::Status cancelled = Failure{.kind = Failure::Kind::kLeft,
+                                         .ranks = context_->names().Global({context_->rank()}),
+                                         .text = "left the group with work still pending"}
+                                     .ToStatus();
   // In a signal handler, the interrupted call can end only after this returns.
   if (sequencer_.HasTurnOnThisThread()) return Abort(cancelled);
   // Nor does one want to take up the wait that it has interrupted.
   if (InInterruptCheck()) deadline = Deadline::After({});
 
   const auto leave = [&] {
-    if (!route->FinishTransfers(timeout(), deadline).ok()) Abort(cancelled);
-    const std::lock_guard lock(mutex_);
+    if (!FinishTransfers(deadline).ok()) Abort(cancelled);
+    left_.store(true);
+    messages_->Close();
+    context_->Leave();  // Before Gloo's connections close, so that the peers know why they do.
     communicator_.reset();
     return absl::OkStatus();
   };
@@ -213,7 +234,14 @@ void Engine::Shutdown(Deadline deadline) {
       break;
     }
     if (sequencer_.Enqueue(leave, left).ok()) {
-      if (!left->Await(deadline).ok()) Abort(cancelled);
+      absl::Status status;
+      while (absl::IsDeadlineExceeded(
+                 status = left->Await(std::min(deadline, Deadline::After(kQuietWait)))) &&
+             !deadline.Expired()) {
+        const std::vector<int> late = context_->late_ranks();
+        if (!late.empty()) SayWhomDestroyWaitsFor(*context_, late, "take part in a collective");
+      }
+      if (!status.ok()) Abort(cancelled);
       left->AwaitUninterruptibly();
       break;
     }
@@ -221,11 +249,6 @@ void Engine::Shutdown(Deadline deadline) {
     std::this_thread::sleep_for(kWatchInterval);
   }
   sequencer_.Stop();
-}
-
-std::shared_ptr<Communicator> Engine::communicator() {
-  const std::lock_guard lock(mutex_);
-  return communicator_;
 }
 
 }  // namespace shoal

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "absl/functional/function_ref.h"
@@ -16,34 +15,27 @@
 #include "backend/work.h"
 #include "base/callbacks.h"
 #include "base/deadline.h"
-#include "base/token.h"
 #include "collectives/collective.h"
 #include "collectives/communicator.h"
-#include "rendezvous/rank_names.h"
 #include "stream/event.h"
 
 namespace shoal {
 
 // A group's state, shared by its ProcessGroup and its Works: it numbers and orders the calls,
-// hands them to the communicator, and ends them. Thread-safe. Never touched by a forked child.
+// hands them to the communicator or the progress engine, and ends them. Thread-safe. Never touched
+// by a forked child.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
   using Runner = absl::FunctionRef<absl::Status(const Collective&)>;
 
-  Engine(Joined joined, int rank, RankNames names, Duration timeout);
+  explicit Engine(Joined joined);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   // A Shutdown from a signal handler leaves cancelled tasks queued, and they use the members.
   ~Engine() { sequencer_.Stop(); }
 
-  const Token& run() const { return run_; }
-  bool on_one_machine() const { return on_one_machine_; }
-  int rank() const { return rank_; }
-  const RankNames& names() const { return names_; }
-  Duration timeout() const { return timeout_.load(std::memory_order_relaxed); }
-  void set_timeout(Duration timeout) { timeout_.store(timeout, std::memory_order_relaxed); }
-  uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
+  GroupContext& context() const { return *context_; }
   const TrafficCounter& traffic() const { return traffic_; }
   const CallbackQueue& callbacks() const { return callbacks_; }
   Sequencer& sequencer() { return sequencer_; }
@@ -51,18 +43,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   absl::Status Run(const Collective& collective);
   absl::Status Run(absl::FunctionRef<absl::Status(Runner)> batch);
   Work Start(std::function<absl::Status(Runner)> batch);
-  Work Post(Operation operation, Buffer buffer, int peer, int64_t tag);
+  Work Post(Operation operation, Buffer buffer, int peer, int64_t tag, bool allow_shorter = false);
 
   // OK once `completion` is done, helping it along if it can. An interrupt fails the group.
   absl::Status Await(Completion& completion, Transfer* transfer, Duration timeout);
 
   // Says that somebody wants `transfer` soon, though no thread waits for it.
-  void Hurry(const Transfer& transfer);
+  void Hurry(const Transfer& transfer) { messages_->Hurry(transfer); }
 
-  // Fails the group with "<this rank>: <cause>".
+  // GroupContext::Abort, which also lets calls that are queued behind a reservation end.
   void Abort(const absl::Status& cause);
-  absl::Status failure();
-  absl::Status PresenceOf(int rank);
 
   // Lets pending work end until `deadline`, cancels the rest, and leaves the group.
   void Shutdown(Deadline deadline);
@@ -78,26 +68,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   absl::Status Explain(const Call& call, uint64_t number, const absl::Status& error);
 
   absl::Status AwaitEvent(const Event& event);
+  absl::Status FinishTransfers(Deadline deadline);
 
-  // Null once shut down.
-  std::shared_ptr<Communicator> communicator();
-
-  const Token run_;
-  const bool on_one_machine_;
-  const int rank_;
-  const RankNames names_;
-  std::atomic<Duration> timeout_;
+  const std::unique_ptr<GroupContext> context_;
+  std::unique_ptr<Communicator> communicator_;  // Needs the turn. Null once this rank has left.
+  const std::unique_ptr<ProgressEngine> messages_;
+  std::atomic<bool> left_{false};
   TrafficCounter traffic_;
   const CallbackQueue callbacks_;
   Sequencer sequencer_;
-
-  // Changed only with both the turn and the mutex, so either is enough to read it.
-  std::mutex mutex_;
-  std::shared_ptr<Communicator> communicator_;
-
-  // Changed only with the turn.
-  std::atomic<uint64_t> calls_{0};
-  absl::Status failed_call_;
+  absl::Status failed_call_;  // Needs the turn.
 };
 
 // What a forked child gets from its parent's groups and works.

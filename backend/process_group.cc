@@ -49,6 +49,12 @@ class HeldCollective {
 
 absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store, int rank, int size,
                                                                    const GroupOptions& options) {
+  return Create(store, rank, size, options, {});
+}
+
+absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store, int rank, int size,
+                                                                   const GroupOptions& options,
+                                                                   const JoinOverrides& overrides) {
   constexpr int kMaxSize = 1 << 16;
   if (size < 1 || size > kMaxSize || rank < 0 || rank >= size) {
     return absl::InvalidArgumentError(absl::StrCat("there is no rank ", rank, " in a group of ",
@@ -58,12 +64,12 @@ absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store,
   if (!options.global_ranks.empty() && std::ssize(options.global_ranks) != size) {
     return absl::InvalidArgumentError("global_ranks must have one entry for each rank");
   }
-  RankNames names(size, options.global_ranks);
-  absl::StatusOr<Joined> joined = Connect(store, rank, names, options.timeout, options.network);
+  const RankNames names(size, options.global_ranks);
+  absl::StatusOr<Joined> joined =
+      Connect(store, rank, names, options.timeout, options.network, overrides);
   if (!joined.ok()) return Annotate("joining the group", joined.status());
-  return std::unique_ptr<ProcessGroup>(new ProcessGroup(
-      std::make_shared<Engine>(*std::move(joined), rank, std::move(names), options.timeout), rank,
-      size));
+  return std::unique_ptr<ProcessGroup>(
+      new ProcessGroup(std::make_shared<Engine>(*std::move(joined)), rank, size));
 }
 
 ProcessGroup::ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size)
@@ -102,12 +108,22 @@ Work ProcessGroup::Send(Buffer buffer, int destination, int tag) {
 }
 
 Work ProcessGroup::Receive(Buffer buffer, int source, int tag) {
+  return Receive(buffer, source, tag, {});
+}
+
+Work ProcessGroup::Receive(Buffer buffer, int source, int tag, ReceiveOptions options) {
   if (stamp_.inherited()) return Work::Finished(InheritedGroupError());
-  return engine_->Post(Operation::kReceive, buffer, source, tag);
+  return engine_->Post(Operation::kReceive, buffer, source, tag, options.allow_shorter);
 }
 
 absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* late) {
+  return MonitoredBarrier(timeout, late, BarrierMonitor::kEveryRank);
+}
+
+absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* late,
+                                            BarrierMonitor monitor) {
   SHOAL_RETURN_IF_ERROR(Annotate("monitored_barrier", failure()));
+  if (monitor == BarrierMonitor::kRankZero && rank_ != 0) timeout = this->timeout();
   // Every rank tells every other, so that each can name the late ones, even if rank 0 is one.
   const Deadline deadline = Deadline::After(timeout);
   std::vector<Work> announcements;
@@ -124,8 +140,7 @@ absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* 
     for (const Work& announcement : announcements) SHOAL_RETURN_IF_ERROR(announcement.Wait());
     return absl::OkStatus();
   }
-  Abort(absl::StrCat("timed out (the timeout is ", FormatDuration(timeout), ") waiting for ",
-                     engine_->names().List(missing), " to reach a monitored barrier"));
+  engine_->Abort(TimeoutError(context().names(), missing, timeout, "reach a monitored barrier"));
   if (late != nullptr) *late = missing;
   return Annotate("monitored_barrier", failure());
 }
@@ -134,9 +149,15 @@ void ProcessGroup::Reserve(Reservation& reservation) {
   if (!stamp_.inherited()) reservation.Add({engine_, &engine_->sequencer()});
 }
 
-Duration ProcessGroup::timeout() const { return engine_->timeout(); }
+GroupContext& ProcessGroup::context() const { return engine_->context(); }
 
-void ProcessGroup::SetTimeout(Duration timeout) { engine_->set_timeout(timeout); }
+void ProcessGroup::SetDescription(absl::string_view description) {
+  if (!stamp_.inherited()) context().set_description(std::string(description));
+}
+
+Duration ProcessGroup::timeout() const { return context().timeout(); }
+
+void ProcessGroup::SetTimeout(Duration timeout) { context().set_timeout(timeout); }
 
 void ProcessGroup::Abort(absl::string_view reason) {
   if (!stamp_.inherited()) engine_->Abort(absl::AbortedError(reason));
@@ -147,10 +168,10 @@ void ProcessGroup::Shutdown(Duration grace) {
 }
 
 absl::Status ProcessGroup::failure() const {
-  return stamp_.inherited() ? InheritedGroupError() : engine_->failure();
+  return stamp_.inherited() ? InheritedGroupError() : context().failure();
 }
 
-uint64_t ProcessGroup::calls() const { return engine_->calls(); }
+uint64_t ProcessGroup::calls() const { return context().calls(); }
 
 std::vector<Traffic> ProcessGroup::traffic() const { return engine_->traffic().Read(); }
 

@@ -21,6 +21,7 @@
 #include "backend/traffic.h"
 #include "backend/work.h"
 #include "base/deadline.h"
+#include "base/failure.h"
 #include "base/fork.h"
 #include "collectives/collective.h"
 #include "collectives/gloo/network.h"
@@ -29,7 +30,9 @@
 
 namespace shoal {
 
+class GroupContext;
 class Reservation;
+struct JoinOverrides;
 
 struct GroupOptions {
   // The longest wait for a peer, in joining and in each call. It starts anew when data moves.
@@ -43,11 +46,21 @@ struct GroupOptions {
   NetworkFactory network = nullptr;
 };
 
+struct ReceiveOptions {
+  // Also accepts a message of fewer bytes, and leaves the rest of the buffer as it is. The dtypes
+  // may then differ if one is int8, uint8 or bytes, or if the message is empty.
+  bool allow_shorter = false;
+};
+
+// Who enforces the timeout of a monitored barrier. The other ranks wait for the group's timeout.
+enum class BarrierMonitor : uint8_t { kEveryRank, kRankZero };
+
 // One rank's membership of a group. Thread-safe.
 //
 // Collectives run in the order issued, after the earlier work of the issuing thread's current
 // stream, and all ranks must issue the same ones. A death, a timeout, a disagreement or an abort
-// fails the group on every rank: pending and later calls return an error that names the cause.
+// fails the group on every rank: pending and later calls return an error that names the cause,
+// and from which Failure::Of gets it as a value.
 // Arguments that are bad on every rank give InvalidArgument, and the group goes on. In a forked
 // child every call fails, and destroying the group is harmless.
 class ProcessGroup {
@@ -55,6 +68,11 @@ class ProcessGroup {
   // Returns when all `size` ranks have joined. `store` is not used after that.
   static absl::StatusOr<std::unique_ptr<ProcessGroup>> Create(Store& store, int rank, int size,
                                                               const GroupOptions& options = {});
+
+  // For Shoal's own tests.
+  static absl::StatusOr<std::unique_ptr<ProcessGroup>> Create(Store& store, int rank, int size,
+                                                              const GroupOptions& options,
+                                                              const JoinOverrides& overrides);
 
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
@@ -84,13 +102,21 @@ class ProcessGroup {
   // without its receive. The timeout starts when Wait() or OnDone is called on the Work.
   Work Send(Buffer buffer, int destination, int tag = 0);
   Work Receive(Buffer buffer, int source, int tag = 0);  // `source` may be kAnySource.
+  Work Receive(Buffer buffer, int source, int tag, ReceiveOptions options);
 
   // A barrier, apart from the order of collectives, that fails the group unless all ranks arrive
   // within `timeout`. The ranks that did not are named in the error, and put in `late`.
   absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late = nullptr);
+  absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late, BarrierMonitor monitor);
 
   // For Shoal's own adapters: adds the position that a collective issued now would get.
   void Reserve(Reservation& reservation);
+
+  // Also for them. Not for a forked child.
+  GroupContext& context() const;
+
+  // What the group's failures call it from now on.
+  void SetDescription(absl::string_view description);
 
   Duration timeout() const;
   void SetTimeout(Duration timeout);
@@ -110,8 +136,6 @@ class ProcessGroup {
   std::vector<Traffic> traffic() const;
 
  private:
-  friend struct GroupInternals;
-
   ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size);
 
   std::shared_ptr<Engine> engine_;

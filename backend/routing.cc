@@ -6,12 +6,14 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/wire.h"
+#include "collectives/group/failure_detector.h"
 #include "collectives/hierarchical/hierarchical_communicator.h"
+#include "collectives/net/connect.h"
 #include "collectives/shm/shm_communicator.h"
 #include "ipc/shared_memory.h"
 #include "rendezvous/machines.h"
@@ -23,12 +25,13 @@ namespace {
 // The same on all ranks.
 struct Plan {
   std::vector<std::vector<int>> machines;
-  std::string why_gloo;     // Empty if shared memory is enough.
+  bool uses_gloo = false;
+  std::string why_gloo;
   bool surprising = false;  // The ranks' memory could have been shared, for all that a user knows.
 };
 
 Plan EveryRankAlone(int size, std::string why, bool surprising) {
-  Plan plan = {.why_gloo = std::move(why), .surprising = surprising};
+  Plan plan = {.uses_gloo = true, .why_gloo = std::move(why), .surprising = surprising};
   for (int rank = 0; rank < size; ++rank) plan.machines.push_back({rank});
   return plan;
 }
@@ -47,9 +50,11 @@ absl::StatusOr<Plan> MakePlan(Rendezvous& rendezvous, const Settings& settings) 
   Plan plan;
   for (const Machine& machine : found) {
     if (!plan.machines.empty() && !plan.surprising) {
-      plan.why_gloo = absl::StrCat(names[machine.ranks[0]], " can't share memory with ", names[0],
-                                   ": ", machine.why_apart);
-      plan.surprising = absl::StrContains(machine.why_apart, "another user");
+      plan.why_gloo = absl::StrCat(
+          names[machine.ranks[0]], " can't share memory with ", names[0], ": ",
+          machine.other_user ? "it runs as another user"
+                             : "it is on another machine or in another network namespace");
+      plan.surprising = machine.other_user;
     }
     std::map<std::string, std::vector<int>> labelled;
     for (const int rank : machine.ranks) {
@@ -67,27 +72,74 @@ absl::StatusOr<Plan> MakePlan(Rendezvous& rendezvous, const Settings& settings) 
     for (auto& [label, ranks] : labelled) plan.machines.push_back(std::move(ranks));
   }
   std::ranges::sort(plan.machines);
-  if (plan.machines.size() > 1 && plan.why_gloo.empty()) {
-    plan.why_gloo = "the ranks differ in SHOAL_MACHINE";
-  }
+  plan.uses_gloo = plan.machines.size() > 1;
+  if (found.size() == 1) plan.why_gloo = "the ranks differ in SHOAL_MACHINE";
   return plan;
 }
 
 void Report(const Plan& plan, const RankNames& names, const Settings& settings) {
   if (plan.surprising) SayOnce(plan.why_gloo + ". Using Gloo, which is slower");
   if (!settings.verbose) return;
-  std::string text = plan.why_gloo.empty() ? "a group uses shared memory alone"
-                                           : "a group uses Gloo, as " + plan.why_gloo;
+  std::string text = plan.uses_gloo ? "a group uses Gloo, as " + plan.why_gloo
+                                    : "a group uses shared memory alone";
   for (const std::vector<int>& ranks : plan.machines) {
     absl::StrAppend(&text, "\n  one machine: ", names.List(ranks));
   }
   SayOnce(text);
 }
 
+absl::StatusOr<std::unique_ptr<shm::GroupSegment>> MakeSegment(Rendezvous& rendezvous,
+                                                               const Plan& plan,
+                                                               const Topology& topology) {
+  if (!plan.uses_gloo || topology.most_ranks() > 1) {
+    return shm::GroupSegment::Create(rendezvous, topology.neighbours());
+  }
+  auto segment = shm::GroupSegment::CreatePrivate(rendezvous.names().Subset(topology.neighbours()));
+  return segment.ok() ? std::move(segment) : rendezvous.AllGather(segment.status()).status();
+}
+
+// Enters the group. Null if it has one machine.
+absl::StatusOr<std::unique_ptr<Network>> Enter(GroupContext& context, Store& store,
+                                               Rendezvous& rendezvous, const Plan& plan,
+                                               NetworkFactory factory) {
+  const Topology& topology = context.topology();
+  SHOAL_ASSIGN_OR_RETURN(auto segment, MakeSegment(rendezvous, plan, topology));
+  std::optional<net::Connector> connector;
+  std::unique_ptr<net::ControlConnections> control;
+  if (topology.machines() > 1) {
+    if (factory == nullptr) {
+      return rendezvous
+          .AllGather(
+              absl::UnimplementedError(absl::StrCat("the group needs Gloo, as ", plan.why_gloo,
+                                                    ". Link //collectives/gloo:gloo_network, and "
+                                                    "set GroupOptions::network to ConnectGloo")))
+          .status();
+    }
+    SHOAL_ASSIGN_OR_RETURN(control,
+                           connector.emplace(store, rendezvous, topology).ConnectControl());
+  }
+  SHOAL_RETURN_IF_ERROR(context.Enter(
+      std::make_shared<FailureDetector>(topology, std::move(segment), std::move(control))));
+  if (!connector) return nullptr;
+
+  // No rank is through until all have connected.
+  const auto check = [&]() -> absl::Status {
+    for (int rank = 0; rank < context.size(); ++rank) {
+      if (context.detector().PresenceOf(rank) == Presence::kHere || !context.failure().ok())
+        continue;
+      const absl::Status error = connector->PeersError();
+      return context.Fail(error.ok() ? DiedWhileFormingError(context.names(), rank) : error);
+    }
+    return context.failure();
+  };
+  absl::StatusOr<std::unique_ptr<Network>> network = connector->ConnectNetwork(factory, check);
+  return network.ok() ? std::move(network) : context.FailHere(network.status());
+}
+
 }  // namespace
 
 absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, Duration timeout,
-                               NetworkFactory network) {
+                               NetworkFactory factory, const JoinOverrides& overrides) {
   const absl::StatusOr<Settings>& settings = Settings::OfThisProcess();
   // A rank with a bad setting still meets its peers, so that they hear why it fails.
   const auto rendezvous = Rendezvous::Join(
@@ -96,25 +148,27 @@ absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, D
   SHOAL_RETURN_IF_ERROR(rendezvous.status());
   if (!settings.ok()) return (*rendezvous)->AllGather(settings.status()).status();
 
-  SHOAL_ASSIGN_OR_RETURN(Plan plan, MakePlan(**rendezvous, *settings));
-  Joined joined = {.run = (*rendezvous)->run(), .on_one_machine = plan.why_gloo.empty()};
-  if (joined.on_one_machine) {
-    if (rank == 0) Report(plan, names, *settings);
-    SHOAL_ASSIGN_OR_RETURN(joined.communicator,
-                           CreateShmCommunicator(**rendezvous, plan.machines[0]));
-    return joined;
+  Plan plan = {overrides.machines, overrides.machines.size() > 1 || overrides.hierarchical_tuning};
+  if (plan.machines.empty()) {
+    SHOAL_ASSIGN_OR_RETURN(plan, MakePlan(**rendezvous, *settings));
   }
-  absl::StatusOr<std::string> ready = "";
-  if (network == nullptr && names.size() > 1) {
-    ready = absl::UnimplementedError(absl::StrCat(
-        "the group needs Gloo, as ", plan.why_gloo,
-        ". Link //collectives/gloo:gloo_network, and set GroupOptions::network to ConnectGloo"));
-  }
-  SHOAL_RETURN_IF_ERROR((*rendezvous)->AllGather(ready).status());
+  Joined joined = {std::make_unique<GroupContext>(Topology(plan.machines, rank), names,
+                                                  (*rendezvous)->run(), timeout)};
+  GroupContext& context = *joined.context;
+  SHOAL_ASSIGN_OR_RETURN(const std::shared_ptr<Network> network,
+                         Enter(context, store, **rendezvous, plan, factory));
   if (rank == 0) Report(plan, names, *settings);
-  SHOAL_ASSIGN_OR_RETURN(
-      joined.communicator,
-      CreateHierarchicalCommunicator(store, **rendezvous, std::move(plan.machines), network));
+
+  joined.communicator =
+      plan.uses_gloo ? MakeHierarchicalCommunicator(context, network, overrides.hierarchical_tuning,
+                                                    overrides.shm_tuning)
+                     : MakeShmCommunicator(context, overrides.shm_tuning);
+  joined.messages = std::make_unique<ProgressEngine>(context, network);
+  Communicator* const communicator = joined.communicator.get();
+  const absl::Status started = joined.messages->Start([=] { communicator->Disconnect(); });
+  if (!started.ok()) return context.FailHere(started);
+  const Collective barrier = Barrier();
+  SHOAL_RETURN_IF_ERROR(communicator->Run(Call(barrier, rank, names.size(), timeout)).status());
   return joined;
 }
 

@@ -2,27 +2,40 @@
 #define SHOAL_BACKEND_ROUTING_H_
 
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/deadline.h"
-#include "base/token.h"
 #include "collectives/communicator.h"
 #include "collectives/gloo/network.h"
+#include "collectives/group/group_context.h"
+#include "collectives/hierarchical/tuning.h"
+#include "collectives/messages/progress_engine.h"
+#include "collectives/shm/tuning.h"
 #include "rendezvous/rank_names.h"
 #include "rendezvous/store.h"
 
 namespace shoal {
 
+// A rank's parts. Each uses those above it.
 struct Joined {
+  std::unique_ptr<GroupContext> context;
   std::unique_ptr<Communicator> communicator;
-  Token run;  // See Rendezvous::run.
-  bool on_one_machine = false;
+  std::unique_ptr<ProgressEngine> messages;
 };
 
-// Meets the other ranks, and builds the communicator that suits where they are. The one place
-// where that is decided, and from what all ranks have seen alike. `network` may be null.
+// What is otherwise found out, for tests. All ranks must pass the same.
+struct JoinOverrides {
+  std::vector<std::vector<int>> machines;
+  std::optional<shm::Tuning> shm_tuning;
+  std::optional<hierarchical::Tuning> hierarchical_tuning;  // Also chooses that communicator.
+};
+
+// Meets the other ranks, and builds what suits where they are, from what all have seen alike. Ends
+// in a barrier, after which `store` is not used. `network` may be null.
 absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, Duration timeout,
-                               NetworkFactory network);
+                               NetworkFactory network, const JoinOverrides& overrides);
 
 }  // namespace shoal
 

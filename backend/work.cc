@@ -12,7 +12,7 @@ namespace {
 
 absl::Status Outcome(const Completion& completion, const Transfer* transfer) {
   // A collective's error already says which call it was.
-  if (transfer == nullptr) return completion.status();
+  if (transfer == nullptr || completion.status().ok()) return completion.status();
   return Annotate(NameOf(transfer->operation), completion.status());
 }
 
@@ -60,7 +60,7 @@ absl::Status Work::Wait(Duration timeout) const {
     }
     SHOAL_RETURN_IF_ERROR(status);
   }
-  completion_->AwaitUninterruptibly();
+  if (!completion_->done()) completion_->AwaitUninterruptibly();
   return Outcome(*completion_, transfer_);
 }
 
@@ -76,7 +76,7 @@ void Work::OnDone(std::function<void(const absl::Status&)> callback) const {
     return callback(Wait());
   }
   if (engine && transfer_ != nullptr) {
-    transfer_->Expect(engine->timeout());
+    transfer_->Expect(engine->context().timeout());
     engine->Hurry(*transfer_);
   }
   PostWhenDone(*completion_, *entry,

@@ -3,9 +3,9 @@ load("//tools:rules.bzl", "shoal_library")
 package(default_visibility = ["//:__subpackages__"])
 
 shoal_library(
-    name = "bell",
-    srcs = ["bell.cc"],
-    hdrs = ["bell.h"],
+    name = "event_count",
+    srcs = ["event_count.cc"],
+    hdrs = ["event_count.h"],
     deps = [":deadline"],
 )
 

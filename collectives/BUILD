@@ -49,7 +49,6 @@ shoal_library(
     deps = [
         ":collective",
         "//base:deadline",
-        "//base:status",
         "//collectives/reduce",
         "@absl",
     ],
@@ -61,6 +60,8 @@ shoal_library(
     hdrs = ["signature.h"],
     deps = [
         ":call",
+        "//base:failure",
+        "//base:status",
         "//rendezvous:rank_names",
         "@absl",
     ],
@@ -88,8 +89,6 @@ shoal_library(
     deps = [
         ":call",
         ":route",
-        ":transfer",
-        "//base:deadline",
         "@absl",
     ],
 )
@@ -108,7 +107,14 @@ shoal_library(
     deps = [
         ":call",
         "//allocator:placement",
+        "//base:failure",
         "//rendezvous:rank_names",
         "@absl",
     ],
+)
+
+shoal_library(
+    name = "topology",
+    hdrs = ["topology.h"],
+    deps = ["@absl"],
 )

@@ -64,12 +64,12 @@ bool Call::Check() {
     return Refuse("the root is ", c.root, ", but the group has ", size_, " ranks");
   }
 
-  const bool gives = Gives(rank_);
-  const bool takes = Takes(rank_);
-  const absl::Span<const Buffer> own = (gives ? c.input : c.output).buffers();
+  const bool sends = Sends(rank_);
+  const bool receives = Receives(rank_);
+  const absl::Span<const Buffer> own = (sends ? c.input : c.output).buffers();
   if (!own.empty()) dtype_ = own.front().dtype;
-  if (gives && !Bind("input", c.input, traits.input_per_rank, input_)) return false;
-  if (takes && !Bind("output", c.output, traits.output_per_rank, output_)) return false;
+  if (sends && !Bind("input", c.input, traits.input_per_rank, input_)) return false;
+  if (receives && !Bind("output", c.output, traits.output_per_rank, output_)) return false;
   if (traits.reduces) {
     if (static_cast<int>(c.reduction.op) >= kReduceOpCount) return Refuse("the op is unknown");
     kernel_ = FindReduceKernel(dtype_, c.reduction.op);
@@ -77,7 +77,7 @@ bool Call::Check() {
       return Refuse(NameOf(c.reduction.op), " is not defined for ", NameOf(dtype_));
     }
   }
-  if (!gives || !takes) return true;
+  if (!sends || !receives) return true;
   const size_t given = input_.Part(rank_).size();
   const size_t taken = output_.Part(rank_).size();
   if (given != taken) {
@@ -159,8 +159,8 @@ std::string Call::Describe() const {
       absl::StrAppend(&text, "(", longest_ / SizeOf(dtype_), " x ", type);
     } else {
       absl::StrAppend(&text, "(", type);
-      if (Gives(rank_)) absl::StrAppend(&text, ", input of ", Counts(c.input));
-      if (Takes(rank_)) absl::StrAppend(&text, ", output of ", Counts(c.output));
+      if (Sends(rank_)) absl::StrAppend(&text, ", input of ", Counts(c.input));
+      if (Receives(rank_)) absl::StrAppend(&text, ", output of ", Counts(c.output));
     }
     if (traits().reduces) absl::StrAppend(&text, ", ", NameOf(c.reduction.op));
     if (traits().rooted()) absl::StrAppend(&text, ", root ", c.root);

@@ -33,13 +33,13 @@ class Call {
 
   DType dtype() const { return dtype_; }
   ReduceKernel kernel() const { return kernel_; }  // For a reduction.
-  bool Gives(int rank) const { return Holds(traits().givers, rank); }
-  bool Takes(int rank) const { return Holds(traits().takers, rank); }
+  bool Sends(int rank) const { return Holds(traits().senders, rank); }
+  bool Receives(int rank) const { return Holds(traits().receivers, rank); }
 
   // What this rank gives to `peer`, and where it puts what it takes from `peer`. Either may be
   // empty. A reduction's output is the same for every peer.
-  Bytes InputFor(int peer) const { return Takes(peer) ? input_.Part(peer) : Bytes(); }
-  Bytes OutputFrom(int peer) const { return Gives(peer) ? output_.Part(peer) : Bytes(); }
+  Bytes InputFor(int peer) const { return Receives(peer) ? input_.Part(peer) : Bytes(); }
+  Bytes OutputFrom(int peer) const { return Sends(peer) ? output_.Part(peer) : Bytes(); }
 
   // The size of the largest of those.
   size_t longest() const { return longest_; }
@@ -47,7 +47,7 @@ class Call {
   // The size of this rank's input, or of its output if it has none.
   size_t passed_bytes() const {
     size_t bytes = 0;
-    for (const Buffer& buffer : (Gives(rank_) ? collective_.input : collective_.output).buffers()) {
+    for (const Buffer& buffer : (Sends(rank_) ? collective_.input : collective_.output).buffers()) {
       bytes += buffer.bytes();
     }
     return bytes;

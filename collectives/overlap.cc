@@ -1,6 +1,9 @@
 #include "collectives/overlap.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
 
 namespace shoal {
 namespace {
@@ -29,17 +32,21 @@ absl::StatusOr<bool> CheckOverlap(const Call& call, const RankNames& names,
       shared = shared || own->shared_list != 0 || Intersect(own->input, theirs->input) ||
                Intersect(own->output, theirs->input) || Intersect(own->output, theirs->output);
       const bool outputs_clash = Intersect(own->output, theirs->output) &&
-                                 (traits.input_per_rank || !Coincide(own->output, theirs->output));
+                                 (!traits.same_output || !Coincide(own->output, theirs->output));
       const bool input_clashes =
           Intersect(own->output, theirs->input) &&
-          (call.collective().operation == Operation::kAllToAll ||
+          ((traits.input_per_rank && traits.output_per_rank) ||
            !Coincide(PartOf(own->output, traits.output_per_rank, other, size),
                      PartOf(theirs->input, traits.input_per_rank, writer, size)));
       if (!outputs_clash && !input_clashes) continue;
-      return absl::FailedPreconditionError(absl::StrCat(
-          "the output of ", names[writer], " would overlap the ",
-          outputs_clash ? "output" : "input", " of ", names[other],
-          " in shared memory, with other values. Pass separate memory, or the very same"));
+      return Failure{
+          .kind = Failure::Kind::kDisagreement,
+          .ranks = names.Global({std::min(writer, other), std::max(writer, other)}),
+          .text = absl::StrCat(
+              "the output of ", names[writer], " would overlap the ",
+              outputs_clash ? "output" : "input", " of ", names[other],
+              " in shared memory, with other values. Pass separate memory, or the very same")}
+          .ToStatus();
     }
   }
   return shared;

@@ -37,10 +37,10 @@ struct Extents {
       return Extent();
     };
     const Collective& c = call.collective();
-    const bool gives = call.Gives(call.rank());
-    if (gives) own.input = locate(c.input);
-    if (!call.Takes(call.rank())) return own;
-    const bool same = gives && call.traits().uniform() && c.input.whole.data == c.output.whole.data;
+    const bool sends = call.Sends(call.rank());
+    if (sends) own.input = locate(c.input);
+    if (!call.Receives(call.rank())) return own;
+    const bool same = sends && call.traits().uniform() && c.input.whole.data == c.output.whole.data;
     own.output = same ? own.input : locate(c.output);
     return own;
   }

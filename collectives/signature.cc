@@ -1,12 +1,21 @@
 #include "collectives/signature.h"
 
+#include <cstring>
+#include <map>
+#include <string>
+#include <vector>
+
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
+#include "base/status.h"
 
 namespace shoal {
 namespace {
 
 // Odd, so that one wrong size can never cancel out.
-uint64_t Weight(uint64_t giver, uint64_t taker) { return MixBits((giver + 1) << 32 | taker) | 1; }
+uint64_t Weight(uint64_t sender, uint64_t receiver) {
+  return MixBits((sender + 1) << 32 | receiver) | 1;
+}
 
 }  // namespace
 
@@ -29,11 +38,33 @@ uint64_t Signature::BalanceOf(const Call& call) {
   return balance;
 }
 
-absl::Status DisagreementError(const RankNames& names, absl::Span<const std::string> descriptions) {
-  return absl::FailedPreconditionError(
-      absl::StrCat("the ranks disagree:", names.Attribute(descriptions),
-                   "\nEvery rank must make the same calls, in the same order, with matching "
-                   "arguments"));
+absl::Status ExplainDisagreement(const Call& call, const RankNames& names,
+                                 absl::FunctionRef<absl::Status(const Collective&)> run) {
+  constexpr size_t kLongest = 1024;
+  std::string own = call.Describe();
+  own.resize(kLongest);
+  std::string all(kLongest * call.size(), 0);
+  Collective gather = AllGather(own, all);
+  gather.timeout = call.timeout();
+  SHOAL_RETURN_IF_ERROR(run(gather));
+
+  std::vector<std::string> descriptions;
+  std::map<std::string, int> counts;
+  for (size_t at = 0; at < all.size(); at += kLongest) {
+    ++counts[descriptions.emplace_back(&all[at], strnlen(&all[at], kLongest))];
+  }
+  // The ranks at fault are those outside a majority that made the very same call.
+  std::vector<int> odd;
+  for (int rank = 0; rank < call.size(); ++rank) {
+    if (counts.size() == 1 || 2 * counts[descriptions[rank]] <= call.size()) odd.push_back(rank);
+  }
+  return Failure{.kind = Failure::Kind::kDisagreement,
+                 .ranks = names.Global(odd),
+                 .text = absl::StrCat(
+                     "the ranks disagree:", names.Attribute(descriptions),
+                     "\nEvery rank must make the same calls, in the same order, with matching "
+                     "arguments")}
+      .ToStatus();
 }
 
 }  // namespace shoal

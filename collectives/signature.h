@@ -5,11 +5,10 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <string>
 #include <type_traits>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "absl/types/span.h"
 #include "collectives/call.h"
 #include "rendezvous/rank_names.h"
 
@@ -50,7 +49,7 @@ struct Signature {
 
   // With uneven parts no rank knows every size. So each adds a weighted term for what it gives to
   // each peer and subtracts one for what it expects of each: over all ranks, they cancel exactly
-  // when every giver and taker agree, barring a 64-bit collision.
+  // when every sender and receiver agree, barring a 64-bit collision.
   uint64_t balance = 0;
 };
 
@@ -91,8 +90,10 @@ class Agreement {
   uint64_t longest_ = 0;
 };
 
-// The error for a call without agreement, from each rank's Call::Describe().
-absl::Status DisagreementError(const RankNames& names, absl::Span<const std::string> descriptions);
+// For a call without agreement, on every rank: gathers each rank's call in words, through `run`,
+// and returns the failure.
+absl::Status ExplainDisagreement(const Call& call, const RankNames& names,
+                                 absl::FunctionRef<absl::Status(const Collective&)> run);
 
 // Scatters the bits of `value` (the splitmix64 finaliser).
 constexpr uint64_t MixBits(uint64_t value) {

@@ -19,26 +19,30 @@ inline constexpr int kAnySource = -1;
 // message is before it is received. Once done, whatever the outcome, the buffer is not touched.
 class Transfer : public Completion {
  public:
-  Transfer(Operation operation, Buffer buffer, int peer, int64_t tag)
-      : operation(operation), buffer(buffer), tag(tag), peer(peer) {}
+  Transfer(Operation operation, Buffer buffer, int peer, int64_t tag, bool allow_shorter)
+      : operation(operation), buffer(buffer), tag(tag), allow_shorter(allow_shorter), peer(peer) {}
 
   // Starts the timeout, unless it runs already. A receive may be posted hours before its message
   // is sent, so it is late only once somebody waits for it.
   void Expect(Duration timeout) {
     if (expected()) return;
     Deadline unset = Deadline::Never();
-    timeout_.store(timeout);
+    timeout_.store(timeout, std::memory_order_relaxed);
     deadline_.compare_exchange_strong(unset, Deadline::After(timeout));
   }
 
   bool expected() const { return deadline_.load() != Deadline::Never(); }
-  bool overdue() const { return deadline_.load().Expired(); }
+  Deadline deadline() const { return deadline_.load(); }
   Duration timeout() const { return timeout_.load(); }
 
   const Operation operation;  // kSend or kReceive.
   const Buffer buffer;
   const int64_t tag;
-  int peer;  // The communicator replaces kAnySource with the sender before this is done.
+  const bool allow_shorter;  // See ReceiveOptions.
+
+  // The matcher sets the id, and replaces kAnySource with the sender before this is done.
+  int peer;
+  uint64_t id = 0;
 
  private:
   std::atomic<Duration> timeout_{kForever};

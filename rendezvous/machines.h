@@ -1,7 +1,6 @@
 #ifndef SHOAL_RENDEZVOUS_MACHINES_H_
 #define SHOAL_RENDEZVOUS_MACHINES_H_
 
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,7 +11,7 @@ namespace shoal {
 // Ranks that can pass descriptors to each other, and so can share memory.
 struct Machine {
   std::vector<int> ranks;  // Ascending.
-  std::string why_apart;   // Why its first rank can't reach rank 0. Empty for rank 0's machine.
+  bool other_user;  // Whether its first rank can see rank 0's socket, but may not connect to it.
 };
 
 // The same list on every rank, ordered by first rank. Ranks find each other by connecting: host

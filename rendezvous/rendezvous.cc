@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
 #include "base/interrupt.h"
+#include "base/poll.h"
 #include "base/status.h"
 #include "base/version.h"
 #include "base/wire.h"
@@ -18,8 +20,6 @@ using rendezvous::Board;
 using rendezvous::Entry;
 using rendezvous::Identity;
 using rendezvous::Welcome;
-
-constexpr Duration kFirstPollGap = std::chrono::microseconds(100);
 
 // Keeps ranks that wait minutes for a slow peer from loading the store or the cores. From 25 to 250
 // ranks, the whole group polls 1,000 times a second.
@@ -37,9 +37,18 @@ constexpr const char* kRoundKey = "shoal/round";  // The run and round of the la
 std::string WelcomeKey(int rank) { return absl::StrCat("shoal/welcome/", rank); }
 std::string EntryKey(int rank) { return absl::StrCat("shoal/rank/", rank); }
 std::string LetterKey(const Token& nonce) { return "shoal/letter/" + nonce.ToHex(); }
+// The Failure behind a letter, which is plain text so that a rank of any version can show it.
+std::string DetailsKey(const Token& nonce) { return "shoal/details/" + nonce.ToHex(); }
 std::string GoneKey(const Token& nonce) { return "shoal/gone/" + nonce.ToHex(); }
 
 }  // namespace
+
+absl::Status DiedWhileFormingError(const RankNames& names, int rank) {
+  return Failure{.kind = Failure::Kind::kDied,
+                 .ranks = names.Global({rank}),
+                 .text = names[rank] + " died while the group was forming"}
+      .ToStatus();
+}
 
 Rendezvous::Rendezvous(Store& store, int rank, RankNames names, Duration timeout)
     : store_(store),
@@ -93,22 +102,29 @@ absl::Status Rendezvous::CompleteRound() {
 absl::Status Rendezvous::PollUntilComplete() {
   deadline_ = Deadline::After(timeout_);
   SHOAL_RETURN_IF_ERROR(PublishEntry());
-  for (Duration gap = kFirstPollGap;; gap = std::min(gap + gap / 4, LongestPollGap(size()))) {
-    const bool thorough = gap >= kWatchInterval;
+  const Deadline long_wait = Deadline::After(4 * kWatchInterval);
+  bool interrupted = true;  // Unless an error is the poll's own.
+  const auto poll = [&]() -> absl::StatusOr<bool> {
+    const bool thorough = long_wait.Expired();
     // Looked for before the poll, which then finds whatever that rank wrote before it went.
-    const std::optional<int> dead = thorough ? FindDeadRank() : std::nullopt;
+    std::optional<int> dead = thorough ? FindDeadRank() : std::nullopt;
     const absl::StatusOr<bool> complete = Poll(thorough);
-    if (const absl::Status& status = complete.status(); !status.ok()) {
-      // A store that fails has often died with its host.
-      const std::optional<int> host = absl::IsUnavailable(status) ? FindDeadRank() : std::nullopt;
-      return host ? Annotate(names_[*host] + " died while the group was forming", status) : status;
-    }
-    if (*complete) return absl::OkStatus();
-    if (dead) return absl::UnavailableError(names_[*dead] + " died while the group was forming");
-    if (deadline_.Expired()) return TimeoutError();
-    SHOAL_RETURN_IF_ERROR(Annotate(names_[rank_], CheckInterrupt()));
-    std::this_thread::sleep_for(std::min(gap, deadline_.Remaining()));
-  }
+    // A store that fails has often died with its host.
+    if (!complete.ok())
+      dead = absl::IsUnavailable(complete.status()) ? FindDeadRank() : std::nullopt;
+    interrupted = complete.ok() && !dead;
+    if (!dead || complete.value_or(false)) return complete;
+    Failure death = *Failure::Of(DiedWhileFormingError(names_, *dead));
+    if (!complete.ok()) absl::StrAppend(&death.text, ": ", complete.status().message());
+    return death.ToStatus();
+  };
+  const absl::StatusOr<bool> complete = PollUntil(deadline_, poll, LongestPollGap(size()));
+  if (complete.ok()) return *complete ? absl::OkStatus() : TimeoutError();
+  if (!interrupted) return complete.status();
+  return Failure{.kind = Failure::Kind::kInterrupted,
+                 .ranks = names_.Global({rank_}),
+                 .text = names_[rank_] + ": interrupted"}
+      .ToStatus();
 }
 
 absl::StatusOr<bool> Rendezvous::Poll(bool thorough) {
@@ -205,16 +221,22 @@ absl::Status Rendezvous::EchoOtherVersion() {
 
 absl::Status Rendezvous::CheckTerms(int rank) {
   if (identities_[rank].terms == identities_[rank_].terms) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat("the ranks disagree:\n  ", names_[rank], ": ",
-                                                    identities_[rank].terms, "\n  ", names_[rank_],
-                                                    ": ", identities_[rank_].terms));
+  return Failure{
+      .kind = Failure::Kind::kDisagreement,
+      .ranks = names_.Global({std::min(rank, rank_), std::max(rank, rank_)}),
+      .text = absl::StrCat("the ranks disagree:\n  ", names_[rank], ": ", identities_[rank].terms,
+                           "\n  ", names_[rank_], ": ", identities_[rank_].terms)}
+      .ToStatus();
 }
 
 absl::Status Rendezvous::ReadLetter() {
   SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> letter, Find(LetterKey(own_.nonce)));
   if (!letter) return absl::OkStatus();
   told_by_peer_ = true;
-  return absl::AbortedError(*letter);
+  const auto details = Find(DetailsKey(own_.nonce)).value_or(std::nullopt);
+  const std::optional<Failure> failure =
+      details ? Failure::Of(DecodeError(*details)) : std::nullopt;
+  return failure ? failure->ToStatus(absl::StatusCode::kAborted) : absl::AbortedError(*letter);
 }
 
 absl::StatusOr<std::optional<Entry>> Rendezvous::FindEntry(int rank) {
@@ -251,9 +273,8 @@ absl::Status Rendezvous::TimeoutError() {
     if (!entry || !Current(*entry)) missing.push_back(rank);
   }
   if (missing.empty()) missing.push_back(0);
-  return absl::DeadlineExceededError(absl::StrCat(
-      "timed out (the timeout is ", FormatDuration(timeout_), ") waiting for ",
-      names_.List(missing), " to join. Check that every rank starts, with the same store"));
+  return shoal::TimeoutError(names_, missing, timeout_, "join", "",
+                             "Check that every rank starts, with the same store");
 }
 
 bool Rendezvous::KnownDead(int rank) const {
@@ -316,6 +337,7 @@ absl::StatusOr<bool> Rendezvous::SendLetters(const absl::Status& failure,
     // Many ranks can give up at once, and one letter each is enough.
     SHOAL_ASSIGN_OR_RETURN(const auto letter, Find(LetterKey(entry->nonce)));
     if (letter) continue;
+    SHOAL_RETURN_IF_ERROR(Set(DetailsKey(entry->nonce), EncodeError(failure)));
     SHOAL_RETURN_IF_ERROR(Set(LetterKey(entry->nonce), std::string(failure.message())));
   }
   return all_gone;

@@ -99,6 +99,8 @@ class Rendezvous {
   bool told_by_peer_ = false;
 };
 
+absl::Status DiedWhileFormingError(const RankNames& names, int rank);
+
 }  // namespace shoal
 
 #endif  // SHOAL_RENDEZVOUS_RENDEZVOUS_H_

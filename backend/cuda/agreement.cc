@@ -2,13 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "backend/group_internals.h"
 #include "base/status.h"
+#include "collectives/group/group_context.h"
 #include "collectives/signature.h"
 
 namespace shoal {
@@ -27,21 +26,8 @@ absl::StatusOr<std::vector<T>> GatherValues(ProcessGroup& host, const T& own, Du
 }
 
 absl::Status Fail(ProcessGroup& host, const absl::Status& cause) {
-  GroupInternals::EngineOf(host).Abort(cause);
+  host.context().Abort(cause).IgnoreError();
   return cause;
-}
-
-absl::Status Explain(ProcessGroup& host, const Call& call) {
-  using Text = std::array<char, 512>;
-  Text own = {};
-  call.Describe().copy(own.data(), own.size() - 1);
-  SHOAL_ASSIGN_OR_RETURN(const std::vector<Text> texts, GatherValues(host, own, call.timeout()));
-  std::vector<std::string> descriptions;
-  descriptions.reserve(texts.size());
-  for (const Text& text : texts) {
-    descriptions.emplace_back(text.data(), strnlen(text.data(), text.size()));
-  }
-  return Fail(host, DisagreementError(GroupInternals::EngineOf(host).names(), descriptions));
 }
 
 std::string Describe(const std::array<uint64_t, 2>& label) {
@@ -69,7 +55,10 @@ absl::StatusOr<nccl::Fit> Agree(ProcessGroup& host, const Call& call) {
     fit = std::max(fit, offer.fit);
   }
   if (agreement.refused_by_all()) return call.refusal();
-  if (!agreement.reached()) return Explain(host, call);
+  if (!agreement.reached()) {
+    const auto run = [&](const Collective& gather) { return host.Run(gather); };
+    return Fail(host, ExplainDisagreement(call, host.context().names(), run));
+  }
   return static_cast<nccl::Fit>(fit);
 }
 
@@ -86,14 +75,18 @@ absl::Status Agree(ProcessGroup& host, absl::Span<const Message> sends,
   absl::Status status;
   for (const Work& work : works) status.Update(work.Wait());
   SHOAL_RETURN_IF_ERROR(status);
-  const RankNames& names = GroupInternals::EngineOf(host).names();
+  const RankNames& names = host.context().names();
   for (size_t i = 0; i < receives.size(); ++i) {
     const auto& sent = labels[sends.size() + i];
     if (sent == LabelOf(receives[i])) continue;
-    return Fail(host, absl::FailedPreconditionError(
-                          absl::StrCat("the ranks disagree on a message: ", names[receives[i].peer],
-                                       " sends ", Describe(sent), ", and ", names[host.rank()],
-                                       " expects ", Describe(LabelOf(receives[i])))));
+    return Fail(host, Failure{.kind = Failure::Kind::kDisagreement,
+                              .ranks = names.Global({std::min(receives[i].peer, host.rank()),
+                                                     std::max(receives[i].peer, host.rank())}),
+                              .text = absl::StrCat(
+                                  "the ranks disagree on a message: ", names[receives[i].peer],
+                                  " sends ", Describe(sent), ", and ", names[host.rank()],
+                                  " expects ", Describe(LabelOf(receives[i])))}
+                          .ToStatus());
   }
   return absl::OkStatus();
 }

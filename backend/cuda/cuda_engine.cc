@@ -9,9 +9,9 @@
 #include "allocator/allocator.h"
 #include "backend/cuda/agreement.h"
 #include "backend/cuda/staging.h"
-#include "backend/group_internals.h"
 #include "base/interrupt.h"
 #include "base/status.h"
+#include "collectives/group/group_context.h"
 
 namespace shoal {
 namespace {
@@ -44,7 +44,7 @@ absl::StatusOr<std::unique_ptr<CudaEngine>> CudaEngine::Create(Store& store, int
 CudaEngine::CudaEngine(std::unique_ptr<ProcessGroup> host, GpuRoutes routes)
     : host_(std::move(host)),
       routes_(std::move(routes)),
-      watchdog_(std::make_shared<Watchdog>(GroupInternals::EngineOf(*host_), routes_)),
+      watchdog_(std::make_shared<Watchdog>(host_->context(), routes_)),
       everyone_(host_->size()) {
   std::iota(everyone_.begin(), everyone_.end(), 0);
 }
@@ -89,8 +89,8 @@ absl::StatusOr<Route> CudaEngine::Queue(const Call& call, nccl::Fit fit) {
     SHOAL_RETURN_IF_ERROR(RunStaged(*host_, call, stream()));
     return Route::kStaged;
   }
-  const auto look = [&, since = Clock::now()] { return Look(everyone_, since, call.timeout()); };
-  SHOAL_RETURN_IF_ERROR(nccl::Queue(*routes_.nccl, call, fit, stream(), look));
+  const auto check = [&, since = Clock::now()] { return Check(everyone_, since, call.timeout()); };
+  SHOAL_RETURN_IF_ERROR(nccl::Queue(*routes_.nccl, call, fit, stream(), check));
   return Route::kNccl;
 }
 
@@ -120,8 +120,8 @@ absl::StatusOr<Event> CudaEngine::Exchange(absl::Span<const Message> sends,
   if (status.ok()) status = Agree(*host_, sends, receives);
   if (status.ok()) status = FollowCaller(timeout);
   if (status.ok()) {
-    const auto look = [&, since = Clock::now()] { return Look(peers, since, timeout); };
-    status = routes_.nccl ? nccl::Queue(*routes_.nccl, sends, receives, stream(), look)
+    const auto check = [&, since = Clock::now()] { return Check(peers, since, timeout); };
+    status = routes_.nccl ? nccl::Queue(*routes_.nccl, sends, receives, stream(), check)
                           : RunStaged(*host_, sends, receives, stream());
   }
   if (!status.ok()) return Fail(kName, status);
@@ -151,14 +151,14 @@ absl::Status CudaEngine::FollowCaller(Duration timeout) {
 }
 
 // NCCL connects to a peer when a call first needs it.
-absl::Status CudaEngine::Look(absl::Span<const int> peers, Clock::time_point since,
-                              Duration timeout) {
+absl::Status CudaEngine::Check(absl::Span<const int> peers, Clock::time_point since,
+                               Duration timeout) {
   SHOAL_RETURN_IF_ERROR(failure());
   const Duration waited = Clock::now() - since;
   if (waited > timeout) return absl::DeadlineExceededError("timed out while NCCL connected");
   if (waited > std::chrono::seconds(1)) {  // Sooner, a peer may just have finished first.
     for (const int peer : peers) {
-      SHOAL_RETURN_IF_ERROR(GroupInternals::EngineOf(*host_).PresenceOf(peer));
+      SHOAL_RETURN_IF_ERROR(host_->context().CheckPresence(peer));
     }
   }
   return CheckInterrupt();
@@ -166,7 +166,7 @@ absl::Status CudaEngine::Look(absl::Span<const int> peers, Clock::time_point sin
 
 // Peers have agreed to the call, and would wait for it.
 absl::Status CudaEngine::Fail(absl::string_view name, const absl::Status& cause) {
-  GroupInternals::EngineOf(*host_).Abort(cause);
+  host_->context().Abort(cause).IgnoreError();
   return Annotate(name, absl::IsCancelled(cause) ? cause : failure());
 }
 

@@ -45,7 +45,7 @@ class CudaEngine {
   // These need the lock.
   absl::StatusOr<Route> Queue(const Call& call, nccl::Fit fit);
   absl::Status FollowCaller(Duration timeout);
-  absl::Status Look(absl::Span<const int> peers, Clock::time_point since, Duration timeout);
+  absl::Status Check(absl::Span<const int> peers, Clock::time_point since, Duration timeout);
 
   absl::Status Fail(absl::string_view name, const absl::Status& cause);
 

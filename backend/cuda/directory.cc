@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <set>
-#include <thread>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "base/interrupt.h"
+#include "base/poll.h"
 #include "base/status.h"
 #include "base/wire.h"
 #include "cuda/gpu.h"
@@ -19,7 +18,7 @@ constexpr absl::string_view kNoNccl = "no NCCL";
 
 }  // namespace
 
-GpuDirectory::GpuDirectory(std::unique_ptr<Store> store, Engine& group)
+GpuDirectory::GpuDirectory(std::unique_ptr<Store> store, GroupContext& group)
     : store_(std::move(store)), group_(group), known_(group.names().size()) {}
 
 absl::Status GpuDirectory::Publish(int gpu, bool has_nccl) {
@@ -66,29 +65,26 @@ absl::StatusOr<std::optional<std::string>> GpuDirectory::Find(int rank) {
 }
 
 absl::StatusOr<std::string> GpuDirectory::Await(int rank) {
-  const Deadline deadline = Deadline::After(group_.timeout());
-  absl::Status problem;
-  for (Duration pause = std::chrono::microseconds(100);;
-       pause = std::min(2 * pause, kWatchInterval)) {
-    // Also after a problem: the rank may have published, and then left.
-    const absl::StatusOr<std::optional<std::string>> entry = Find(rank);
-    if (entry.ok() && entry->has_value()) return **entry;
-    if (!problem.ok()) return Fail(problem);
-    if (absl::Status interrupt = CheckInterrupt(); !interrupt.ok()) return Fail(interrupt);
-    problem.Update(group_.failure());
-    problem.Update(group_.PresenceOf(rank));
-    problem.Update(entry.status());
-    if (deadline.Expired()) {
-      problem.Update(absl::DeadlineExceededError(
-          absl::StrCat("timed out (the timeout is ", FormatDuration(group_.timeout()),
-                       ") waiting for ", group_.names()[rank], " to pass a CUDA tensor")));
-    }
-    std::this_thread::sleep_for(pause);
-  }
+  std::optional<std::string> entry;
+  const absl::StatusOr<bool> found =
+      PollUntil(Deadline::After(group_.timeout()), [&]() -> absl::StatusOr<bool> {
+        // First: the rank may have published, and then left.
+        absl::Status problem = group_.failure();
+        problem.Update(group_.CheckPresence(rank));
+        const absl::StatusOr<std::optional<std::string>> stored = Find(rank);
+        problem.Update(stored.status());
+        entry = stored.value_or(std::nullopt);
+        if (entry || problem.ok()) return entry.has_value();
+        return problem;
+      });
+  if (entry) return *entry;
+  return Fail(found.ok()
+                  ? TimeoutError(group_.names(), {rank}, group_.timeout(), "pass a CUDA tensor")
+                  : found.status());
 }
 
 absl::Status GpuDirectory::Fail(const absl::Status& cause) {
-  group_.Abort(cause);
+  group_.Abort(cause).IgnoreError();
   return cause;
 }
 

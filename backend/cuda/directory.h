@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "backend/engine.h"
+#include "collectives/group/group_context.h"
 #include "rendezvous/store.h"
 
 namespace shoal {
@@ -19,7 +19,7 @@ namespace shoal {
 class GpuDirectory {
  public:
   // `group` must outlive this.
-  GpuDirectory(std::unique_ptr<Store> store, Engine& group);
+  GpuDirectory(std::unique_ptr<Store> store, GroupContext& group);
 
   // Must come first. Only the first call counts. A rank without NCCL counts as sharing with all.
   absl::Status Publish(int gpu, bool has_nccl);
@@ -36,7 +36,7 @@ class GpuDirectory {
   absl::Status Fail(const absl::Status& cause);
 
   const std::unique_ptr<Store> store_;
-  Engine& group_;
+  GroupContext& group_;
   std::mutex mutex_;
   std::vector<std::optional<std::string>> known_;
   std::optional<bool> all_apart_;

@@ -6,12 +6,12 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "backend/group_internals.h"
 #include "base/interrupt.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/wire.h"
 #include "collectives/cuda_ipc/self_check.h"
+#include "collectives/group/group_context.h"
 #include "rendezvous/rendezvous.h"
 
 namespace shoal {
@@ -20,18 +20,18 @@ namespace {
 // Communication goes ahead of computation, since other ranks are waiting for it.
 constexpr int kPriority = -1;
 
-absl::Status ConnectNccl(GpuRoutes& routes, Rendezvous& rendezvous, Engine& host,
+absl::Status ConnectNccl(GpuRoutes& routes, Rendezvous& rendezvous, GroupContext& host,
                          const cuda::Gpu& gpu) {
   const Deadline deadline = Deadline::After(rendezvous.timeout());
-  const auto look = [&] {
+  const auto check = [&] {
     SHOAL_RETURN_IF_ERROR(host.failure());
     for (int rank = 0; rank < rendezvous.size(); ++rank) {
-      SHOAL_RETURN_IF_ERROR(host.PresenceOf(rank));
+      SHOAL_RETURN_IF_ERROR(host.CheckPresence(rank));
     }
     if (deadline.Expired()) return absl::DeadlineExceededError("timed out while NCCL connected");
     return CheckInterrupt();
   };
-  SHOAL_ASSIGN_OR_RETURN(routes.nccl, nccl::Connection::Create(rendezvous, gpu, look));
+  SHOAL_ASSIGN_OR_RETURN(routes.nccl, nccl::Connection::Create(rendezvous, gpu, check));
   return absl::OkStatus();
 }
 
@@ -55,7 +55,7 @@ absl::Status ConnectIpc(GpuRoutes& routes, Rendezvous& rendezvous) {
   return absl::OkStatus();
 }
 
-absl::Status ConnectAll(GpuRoutes& routes, Store& store, Engine& host, int index,
+absl::Status ConnectAll(GpuRoutes& routes, Store& store, GroupContext& host, int index,
                         GpuRoutes::Wanted wanted) {
   SHOAL_ASSIGN_OR_RETURN(const std::unique_ptr<Rendezvous> rendezvous,
                          Rendezvous::Join(store, host.rank(), host.names(), "", host.timeout()));
@@ -78,11 +78,11 @@ absl::Status ConnectAll(GpuRoutes& routes, Store& store, Engine& host, int index
 absl::StatusOr<GpuRoutes> GpuRoutes::Connect(Store& store, ProcessGroup& host, int gpu,
                                              GpuRoutes::Wanted wanted) {
   GpuRoutes routes;
-  Engine& engine = GroupInternals::EngineOf(host);
+  GroupContext& engine = host.context();
   absl::Status status = ConnectAll(routes, store, engine, gpu, wanted);
   if (status.ok()) status = host.Run(Barrier());  // Which a Rendezvous must end with.
   if (status.ok()) return routes;
-  engine.Abort(status);
+  engine.Abort(status).IgnoreError();
   if (routes.nccl != nullptr) routes.nccl->Abort();
   return Annotate("connecting the GPUs", status);
 }

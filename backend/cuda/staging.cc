@@ -56,10 +56,10 @@ absl::Status RunStaged(ProcessGroup& host, const Call& call, const Stream& strea
   Collective staged = call.collective();
   HostCopies inputs(stream);
   HostCopies outputs(stream);
-  if (call.Gives(call.rank())) {
+  if (call.Sends(call.rank())) {
     for (const Buffer& part : staged.input.buffers()) SHOAL_RETURN_IF_ERROR(inputs.Add(part, true));
   }
-  if (call.Takes(call.rank())) {
+  if (call.Receives(call.rank())) {
     for (const Buffer& part : staged.output.buffers()) {
       SHOAL_RETURN_IF_ERROR(outputs.Add(part, false));
     }

@@ -70,7 +70,7 @@ absl::Status Watchdog::CheckLocked() {
   if (cause.ok() && routes_->nccl != nullptr) cause = routes_->nccl->failure();
   if (cause.ok()) cause = CheckOldest();
   if (cause.ok()) return cause;
-  host_->Abort(cause);
+  host_->Abort(cause).IgnoreError();
   failure_ = host_->failure();
   if (routes_->ipc != nullptr) routes_->ipc->Abort();
   return failure_;
@@ -96,7 +96,7 @@ absl::Status Watchdog::CheckOldest() {
   if (!oldest.grace->Expired()) return absl::OkStatus();
   // A peer that is gone at two looks, a grace apart, is not coming.
   SHOAL_RETURN_IF_ERROR(Annotate(oldest.name, oldest.absence));
-  for (const int peer : oldest.peers) oldest.absence.Update(host_->PresenceOf(peer));
+  for (const int peer : oldest.peers) oldest.absence.Update(host_->CheckPresence(peer));
   oldest.grace = Deadline::After(kAbsenceGrace);
   return absl::OkStatus();
 }

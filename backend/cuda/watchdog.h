@@ -12,8 +12,8 @@
 
 #include "absl/status/status.h"
 #include "backend/cuda/routes.h"
-#include "backend/engine.h"
 #include "base/deadline.h"
+#include "collectives/group/group_context.h"
 #include "stream/event.h"
 
 namespace shoal {
@@ -23,7 +23,7 @@ namespace shoal {
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
   // Both must live until Stop.
-  Watchdog(Engine& host, GpuRoutes& routes) : host_(&host), routes_(&routes) {}
+  Watchdog(GroupContext& host, GpuRoutes& routes) : host_(&host), routes_(&routes) {}
 
   absl::Status Start();
 
@@ -56,7 +56,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   std::mutex mutex_;
   std::condition_variable stop_;
-  Engine* host_;  // Null once stopped.
+  GroupContext* host_;  // Null once stopped.
   GpuRoutes* routes_;
   std::deque<Pending> pending_;
   absl::Status failure_;

@@ -8,12 +8,12 @@
 #include "allocator/allocator.h"
 #include "backend/cuda/cuda_engine.h"
 #include "backend/cuda/directory.h"
-#include "backend/group_internals.h"
 #include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/stores.h"
 #include "base/settings.h"
 #include "base/status.h"
+#include "collectives/group/group_context.h"
 #include "cuda/gpu.h"
 
 namespace shoal::torch_adapter {
@@ -69,7 +69,7 @@ class QueuedWork final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    if (timeout > kNoTimeout) {
+    if (ToDuration(timeout) > Duration::zero()) {
       ThrowIfGroupError(written_.Synchronize(Deadline::After(ToDuration(timeout))));
     }
     synchronize();
@@ -113,8 +113,8 @@ GpuCalls::GpuCalls(ProcessGroup& group, std::vector<int> global_ranks,
       make_nccl_(std::move(make_nccl)),
       ipc_wanted_(Settings::OfThisProcess()->cuda_ipc),
       // Torch reuses the names of groups, so only this prefix is free of stale keys.
-      store_(c10::make_intrusive<c10d::PrefixStore>(
-          "shoal/" + GroupInternals::EngineOf(group).run().ToHex(), store)) {}
+      store_(c10::make_intrusive<c10d::PrefixStore>("shoal/" + group.context().run().ToHex(),
+                                                    store)) {}
 
 GpuCalls::~GpuCalls() = default;
 
@@ -124,7 +124,7 @@ std::optional<WorkPtr> GpuCalls::Issue(const Call& call,
   absl::Status failure = group_.failure();
   if (const std::shared_ptr<CudaEngine> ipc = failure.ok() ? Read(ipc_) : nullptr) {
     failure = ipc->failure();
-    if (!failure.ok()) GroupInternals::EngineOf(group_).Abort(failure);
+    if (!failure.ok()) group_.context().Abort(failure).IgnoreError();
   }
   ThrowIfGroupError(Annotate(NameOf(call.operation), failure));
 
@@ -140,8 +140,8 @@ std::optional<WorkPtr> GpuCalls::Issue(const Call& call,
 std::shared_ptr<GpuDirectory> GpuCalls::Directory(c10::Device device) {
   std::unique_lock lock(mutex_);
   if (directory_ == nullptr && store_) {
-    directory_ = std::make_shared<GpuDirectory>(std::make_unique<StoreFromTorch>(store_),
-                                                GroupInternals::EngineOf(group_));
+    directory_ =
+        std::make_shared<GpuDirectory>(std::make_unique<StoreFromTorch>(store_), group_.context());
   }
   std::shared_ptr<GpuDirectory> directory = directory_;
   lock.unlock();
@@ -230,12 +230,12 @@ std::shared_ptr<CudaEngine> GpuCalls::IpcFor(const Call& call) {
     if (!store) ThrowIfGroupError(group_.failure());
     // The group itself names a rank that is dead or disagrees sooner than a new one could.
     ThrowIfGroupError(group_.Run(shoal::Barrier()));
-    if (!GroupInternals::EngineOf(group_).on_one_machine()) return;
+    if (!group_.context().topology().others().empty()) return;
     StoreFromTorch adapted(store);
     auto engine = CudaEngine::Create(adapted, group_.rank(), group_.size(), call.device.index(),
                                      {.timeout = group_.timeout(), .global_ranks = global_ranks_},
                                      {.nccl = false, .ipc = true});
-    if (!engine.ok()) GroupInternals::EngineOf(group_).Abort(engine.status());
+    if (!engine.ok()) group_.context().Abort(engine.status()).IgnoreError();
     ThrowIfGroupError(engine.status());
     const std::lock_guard lock(mutex_);
     if ((*engine)->has_ipc()) ipc_ = *std::move(engine);
@@ -264,7 +264,7 @@ WorkPtr GpuCalls::RunOnIpc(CudaEngine& ipc, const Call& call, Batch batch) {
     return stream.Wait(end, Deadline::Never());
   });
   if (!status.ok() && !absl::IsInvalidArgument(status)) {
-    GroupInternals::EngineOf(group_).Abort(status);
+    group_.context().Abort(status).IgnoreError();
   }
   ThrowIfGroupError(status);
   Track(nullptr, call.device, {});  // Which also forgets those that have ended.

@@ -7,6 +7,8 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <chrono>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -15,6 +17,7 @@
 #include <vector>
 
 #include "backend/torch/errors.h"
+#include "base/fork.h"
 #include "collectives/gloo/address_book.h"
 
 namespace shoal::torch_adapter {
@@ -24,10 +27,6 @@ namespace py = pybind11;
 
 // A wait that times out closes all of a context's connections, so none may.
 constexpr std::chrono::milliseconds kNever = std::chrono::years(10);
-
-// Torch picks among the interfaces in GLOO_SOCKET_IFNAME by tag. Multiples of this all get the
-// first, for up to ten of them, so that two ranks' messages keep their order.
-constexpr int kTagStep = 2520;
 
 template <typename Body>
 auto Catching(Body body) -> absl::StatusOr<decltype(body())> {
@@ -52,12 +51,12 @@ class AddressStore final : public c10d::Store {
   }
 
   void set(const std::string& key, const Bytes& value) override {
-    Check(addresses_->Set(key, {value.begin(), value.end()}));
+    addresses_->Set(key, {value.begin(), value.end()});
   }
 
   Bytes get(const std::string& key) override {
     const absl::StatusOr<std::string> value = addresses_->Get(key);
-    Check(value.status());
+    if (!value.ok()) throw std::runtime_error(std::string(value.status().message()));
     return {value->begin(), value->end()};
   }
 
@@ -72,10 +71,6 @@ class AddressStore final : public c10d::Store {
   int64_t getNumKeys() override { Refuse("getNumKeys"); }
 
  private:
-  static void Check(const absl::Status& status) {
-    if (!status.ok()) throw std::runtime_error(std::string(status.message()));
-  }
-
   [[noreturn]] static void Refuse(const std::string& method) {
     throw std::runtime_error("this torch's Gloo needs Store::" + method + ", which Shoal's lacks");
   }
@@ -119,12 +114,42 @@ class TorchNetwork final : public Network {
       // A profile shows the call, not the messages that it is made of.
       const at::DisableRecordFunctionGuard unrecorded;
       std::vector<at::Tensor> tensors = {at::from_blob(data.data(), {std::ssize(data)}, at::kByte)};
-      return std::make_unique<TorchRequest>(((*gloo_).*method)(tensors, peer, tag * kTagStep));
+      return std::make_unique<TorchRequest>(((*gloo_).*method)(tensors, peer, tag));
     });
   }
 
   const c10::intrusive_ptr<c10d::Backend> gloo_;
 };
+
+// A device has a thread that wakes 100 times a second, so all groups on an interface share one. It
+// is found through a backend that has it, as keeping the Python object would keep the thread too.
+class LiveBackends {
+ public:
+  c10::intrusive_ptr<c10d::Backend> Find(const std::string& interface) {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(backends_, [](const auto& entry) { return entry.second.expired(); });
+    const auto found = backends_.find(interface);
+    return found != backends_.end() ? found->second.lock() : c10::intrusive_ptr<c10d::Backend>();
+  }
+
+  void Add(const std::string& interface, const c10::intrusive_ptr<c10d::Backend>& backend) {
+    const std::lock_guard lock(mutex_);
+    backends_.emplace(interface, c10::weak_intrusive_ptr<c10d::Backend>(backend));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<std::string, c10::weak_intrusive_ptr<c10d::Backend>> backends_;
+};
+
+py::object DevicesFor(const py::object& gloo_class, const std::string& interface) {
+  if (const auto sibling = PerProcess<LiveBackends>().Find(interface)) {
+    return py::cast(sibling).attr("options").attr("_devices");
+  }
+  return py::make_tuple(interface.empty()
+                            ? gloo_class.attr("create_default_device")()
+                            : gloo_class.attr("create_device")(py::arg("interface") = interface));
+}
 
 }  // namespace
 
@@ -134,11 +159,18 @@ absl::StatusOr<std::unique_ptr<Network>> ConnectTorchGloo(
   return Catching([&]() -> std::unique_ptr<Network> {
     const c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<AddressStore>(addresses);
     const py::gil_scoped_acquire gil;
-    const py::object gloo = py::module_::import("torch.distributed")
-                                .attr("ProcessGroupGloo")(store, rank, size, timeout);
-    return std::make_unique<TorchNetwork>(
-        c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(
-            gloo.cast<c10d::Backend*>()));
+    const py::object gloo_class = py::module_::import("torch.distributed").attr("ProcessGroupGloo");
+    const py::object options = gloo_class.attr("_Options")();
+    options.attr("_devices") = DevicesFor(gloo_class, addresses->interface());
+    options.attr("_timeout") = timeout;
+    options.attr("_threads") = 1;  // They run Gloo's collectives, which Shoal never calls.
+    // In two steps, since calling the class gives Shoal's backend where that stands in for Gloo.
+    const py::object gloo = gloo_class.attr("__new__")(gloo_class);
+    gloo.attr("__init__")(store, rank, size, options);
+    auto backend = c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(
+        gloo.cast<c10d::Backend*>());
+    PerProcess<LiveBackends>().Add(addresses->interface(), backend);
+    return std::make_unique<TorchNetwork>(std::move(backend));
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "allocator/allocator.h"
+#include "base/failure.h"
 #include "base/status.h"
 #include "base/wire.h"
 #include "collectives/cuda_ipc/image.h"
@@ -46,9 +47,9 @@ absl::StatusOr<std::vector<std::string>> Canvass(Rendezvous& rendezvous,
 
 bool Suits(Operation operation, DType dtype, ReduceOp op, size_t bytes) {
   if (bytes == 0 || bytes > kSlotBytes) return false;
-  return operation == Operation::kAllGather ||
-         (operation == Operation::kAllReduce && FormatOf(dtype) &&
-          (op == ReduceOp::kSum || op == ReduceOp::kAvg));
+  const OperationTraits& traits = TraitsOf(operation);
+  return traits.gathers_to_all() || (traits.reduces_to_all() && FormatOf(dtype) &&
+                                     (op == ReduceOp::kSum || op == ReduceOp::kAvg));
 }
 
 Launcher::Launcher(const Rendezvous& rendezvous, Stream stream)
@@ -153,8 +154,10 @@ absl::Status Launcher::failure() const {
     if (std::atomic_ref(report().late[rank]).load() != 0) late.push_back(rank);
   }
   if (late.empty()) return absl::OkStatus();
-  return absl::DeadlineExceededError(
-      absl::StrCat("timed out waiting for the GPU of ", names_.List(late)));
+  return Failure{.kind = Failure::Kind::kTimeout,
+                 .ranks = names_.Global(late),
+                 .text = absl::StrCat("timed out waiting for the GPU of ", names_.List(late))}
+      .ToStatus();
 }
 
 void Launcher::Abort() { std::atomic_ref(report().abort).store(1); }

@@ -22,8 +22,8 @@ absl::Status Try(Launcher& launcher, int rank, int size, const Stream& stream, b
   std::vector<float> expected(gathers ? count * size : count);
   for (size_t at = 0; at < count; ++at) {
     values[at] = ValueOf(rank, at, round);
-    for (int giver = 0; giver < size; ++giver) {
-      expected[gathers ? giver * count + at : at] += ValueOf(giver, at, round);
+    for (int sender = 0; sender < size; ++sender) {
+      expected[gathers ? sender * count + at : at] += ValueOf(sender, at, round);
     }
   }
   SHOAL_ASSIGN_OR_RETURN(const BlockRef block, Allocate((count + expected.size()) * sizeof(float),

@@ -21,7 +21,6 @@ shoal_library(
     hdrs = ["address_book.h"],
     deps = [
         "//base:deadline",
-        "//base:interrupt",
         "//base:status",
         "//rendezvous:store",
         "@absl",
@@ -37,6 +36,7 @@ shoal_library(
         ":address_book",
         ":network",
         "//base:deadline",
+        "//base:fork",
         "@absl",
         "@gloo",
     ],

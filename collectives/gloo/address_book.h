@@ -1,7 +1,10 @@
 #ifndef SHOAL_COLLECTIVES_GLOO_ADDRESS_BOOK_H_
 #define SHOAL_COLLECTIVES_GLOO_ADDRESS_BOOK_H_
 
+#include <condition_variable>
+#include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -11,38 +14,33 @@
 
 namespace shoal {
 
-// Where the processes of one Network publish their addresses: a corner of a Store that holds no
-// stale key. Gloo keeps it for as long as it lives, so it can be cut loose from the store.
-// Thread-safe.
+// Where the processes of one Network publish their addresses. Gloo uses it on the thread that
+// connects, and keeps it for as long as it lives. The thread that joins the group passes its keys
+// to and from the Store, which may be of no use to another. Thread-safe.
 class AddressBook {
  public:
-  // `store` must live until Close. `timeout` bounds each Get.
-  AddressBook(Store& store, std::string prefix, Duration timeout)
-      : store_(&store), prefix_(std::move(prefix)), timeout_(timeout) {}
+  explicit AddressBook(std::string interface) : interface_(std::move(interface)) {}
 
-  absl::Status Set(const std::string& key, const std::string& value);
+  // The network interface to use. Empty for Gloo's default.
+  const std::string& interface() const { return interface_; }
 
-  // Waits until the key is set, or some process has given up.
+  void Set(const std::string& key, const std::string& value);
+
+  // Waits until some process has set the key. Fails once the book is closed.
   absl::StatusOr<std::string> Get(const std::string& key);
 
-  // Ends the other processes' waits with `cause`.
-  void GiveUp(const absl::Status& cause);
-
-  // The first error of a Get. Gloo passes on only its text.
-  absl::Status failure();
-
-  // From now on, Set and Get fail.
+  // Writes what has been set under `prefix`, and reads what Get waits for. True if there was any.
+  absl::StatusOr<bool> Synchronize(Store& store, const std::string& prefix, Duration timeout);
   void Close();
 
  private:
-  absl::StatusOr<std::optional<std::string>> Find(const std::string& key);
-  absl::StatusOr<std::string> Poll(const std::string& key);
-
+  const std::string interface_;
   std::mutex mutex_;
-  Store* store_;
-  const std::string prefix_;
-  const Duration timeout_;
-  absl::Status failure_;
+  std::condition_variable changed_;
+  std::map<std::string, std::string> unwritten_;
+  std::map<std::string, std::string> known_;
+  std::optional<std::string> wanted_;
+  bool closed_ = false;
 };
 
 }  // namespace shoal

@@ -6,12 +6,14 @@
 #include <gloo/transport/unbound_buffer.h>
 
 #include <chrono>
-#include <cstdlib>
+#include <map>
+#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/fork.h"
 #include "collectives/gloo/address_book.h"
 
 namespace shoal {
@@ -34,12 +36,12 @@ class GlooStore final : public gloo::rendezvous::Store {
   explicit GlooStore(AddressBook& addresses) : addresses_(addresses) {}
 
   void set(const std::string& key, const std::vector<char>& data) override {
-    Check(addresses_.Set(key, {data.begin(), data.end()}));
+    addresses_.Set(key, {data.begin(), data.end()});
   }
 
   std::vector<char> get(const std::string& key) override {
     const absl::StatusOr<std::string> value = addresses_.Get(key);
-    Check(value.status());
+    if (!value.ok()) throw std::runtime_error(std::string(value.status().message()));
     return {value->begin(), value->end()};
   }
 
@@ -49,10 +51,6 @@ class GlooStore final : public gloo::rendezvous::Store {
   }
 
  private:
-  static void Check(const absl::Status& status) {
-    if (!status.ok()) throw std::runtime_error(std::string(status.message()));
-  }
-
   AddressBook& addresses_;
 };
 
@@ -72,15 +70,29 @@ class GlooRequest final : public Network::Request {
   const bool sends_;
 };
 
+// A device has a thread that wakes 100 times a second, so all groups on an interface share one.
+class Devices {
+ public:
+  std::shared_ptr<gloo::transport::Device> For(const std::string& interface) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<gloo::transport::Device> device = devices_[interface].lock();
+    if (device != nullptr) return device;
+    gloo::transport::tcp::attr where;
+    where.iface = interface;
+    devices_[interface] = device = gloo::transport::tcp::CreateDevice(where);
+    return device;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::weak_ptr<gloo::transport::Device>> devices_;
+};
+
 class GlooNetwork final : public Network {
  public:
   GlooNetwork(AddressBook& addresses, int rank, int size, Duration timeout) : context_(rank, size) {
-    gloo::transport::tcp::attr where;
-    if (const char* names = std::getenv("GLOO_SOCKET_IFNAME")) {
-      where.iface = names;
-      where.iface = where.iface.substr(0, where.iface.find(','));
-    }
-    std::shared_ptr<gloo::transport::Device> device = gloo::transport::tcp::CreateDevice(where);
+    std::shared_ptr<gloo::transport::Device> device =
+        PerProcess<Devices>().For(addresses.interface());
     GlooStore store(addresses);
     context_.setTimeout(std::chrono::ceil<std::chrono::milliseconds>(timeout));
     context_.connectFullMesh(store, device);

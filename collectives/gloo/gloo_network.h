@@ -14,7 +14,7 @@
 
 namespace shoal {
 
-// The NetworkFactory of the system's Gloo, over TCP. It uses the first interface named in
+// The NetworkFactory of the system's Gloo, over TCP. A group uses the interfaces named in
 // GLOO_SOCKET_IFNAME, or else the address of this machine's host name.
 absl::StatusOr<std::unique_ptr<Network>> ConnectGloo(const std::shared_ptr<AddressBook>& addresses,
                                                      int rank, int size, Duration timeout);

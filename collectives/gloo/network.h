@@ -45,7 +45,8 @@ class Network {
                                                            absl::Span<std::byte> data) = 0;
 };
 
-// Connects process `rank` to the others of `size`, which all call this too.
+// Connects process `rank` to the others of `size`, which all call this too. It is called once for
+// each interface, on a thread of its own, and may be left behind if the group fails meanwhile.
 using NetworkFactory = absl::StatusOr<std::unique_ptr<Network>> (*)(
     const std::shared_ptr<AddressBook>& addresses, int rank, int size, Duration timeout);
 

@@ -6,16 +6,6 @@ package(default_visibility = [
 ])
 
 shoal_library(
-    name = "conversions",
-    srcs = ["conversions.cc"],
-    hdrs = ["conversions.h"],
-    deps = [
-        "//collectives:call",
-        "//collectives:dtype",
-    ],
-)
-
-shoal_library(
     name = "copy_flows",
     srcs = ["copy_flows.cc"],
     hdrs = ["copy_flows.h"],
@@ -33,27 +23,21 @@ shoal_library(
     srcs = ["hierarchical_communicator.cc"],
     hdrs = ["hierarchical_communicator.h"],
     deps = [
-        ":connect",
         ":copy_flows",
         ":links",
         ":pairwise_exchange",
         ":pipeline",
-        ":post_office",
         ":reduction_flow",
-        ":roll_call",
+        ":signature_exchange",
         ":split_reducer",
-        ":topology",
         ":tuning",
-        ":watch",
         "//base:status",
         "//collectives:communicator",
         "//collectives:signature",
-        "//collectives/gloo:address_book",
         "//collectives/gloo:network",
-        "//collectives/shm:shm_communicator",
-        "//rendezvous",
-        "//rendezvous:store",
-        "@absl",
+        "//collectives/group:failure_detector",
+        "//collectives/group:group_context",
+        "//collectives/shm:tuning",
     ],
 )
 
@@ -62,16 +46,19 @@ shoal_library(
     srcs = ["links.cc"],
     hdrs = ["links.h"],
     deps = [
-        ":parcel",
         ":scratch",
-        ":topology",
-        ":watch",
         "//base:deadline",
         "//base:interrupt",
         "//base:status",
         "//collectives:collective",
         "//collectives:communicator",
+        "//collectives:topology",
         "//collectives/gloo:network",
+        "//collectives/group:failure_detector",
+        "//collectives/group:group_context",
+        "//collectives/net:request",
+        "//collectives/shm:shm_communicator",
+        "//collectives/shm:tuning",
         "@absl",
     ],
 )
@@ -82,23 +69,10 @@ shoal_library(
     hdrs = ["pairwise_exchange.h"],
     deps = [
         ":links",
-        ":parcel",
         ":scratch",
         "//base:status",
         "//collectives:call",
-        "//collectives/gloo:network",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "parcel",
-    srcs = ["parcel.cc"],
-    hdrs = ["parcel.h"],
-    deps = [
-        "//base:thread",
-        "//collectives:call",
-        "//collectives/gloo:network",
+        "//collectives/net:request",
         "@absl",
     ],
 )
@@ -108,27 +82,9 @@ shoal_library(
     hdrs = ["pipeline.h"],
     deps = [
         ":links",
-        ":parcel",
         ":scratch",
         "//base:status",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "post_office",
-    srcs = ["post_office.cc"],
-    hdrs = ["post_office.h"],
-    deps = [
-        ":parcel",
-        ":scratch",
-        ":sorting_room",
-        ":watch",
-        "//base:deadline",
-        "//base:status",
-        "//base:thread",
-        "//collectives:transfer",
-        "//collectives/gloo:network",
+        "//collectives/net:request",
         "@absl",
     ],
 )
@@ -148,40 +104,9 @@ shoal_library(
 )
 
 shoal_library(
-    name = "roll_call",
-    srcs = ["roll_call.cc"],
-    hdrs = ["roll_call.h"],
-    deps = [
-        ":links",
-        ":parcel",
-        ":scratch",
-        ":split_reducer",
-        ":watch",
-        "//base:status",
-        "//collectives:call",
-        "//collectives:overlap",
-        "//collectives:signature",
-        "@absl",
-    ],
-)
-
-shoal_library(
     name = "scratch",
     hdrs = ["scratch.h"],
     deps = ["//collectives:call"],
-)
-
-shoal_library(
-    name = "sorting_room",
-    srcs = ["sorting_room.cc"],
-    hdrs = ["sorting_room.h"],
-    deps = [
-        ":scratch",
-        ":watch",
-        "//collectives:call",
-        "//collectives:transfer",
-        "@absl",
-    ],
 )
 
 shoal_library(
@@ -189,7 +114,6 @@ shoal_library(
     srcs = ["split_reducer.cc"],
     hdrs = ["split_reducer.h"],
     deps = [
-        ":conversions",
         ":links",
         ":scratch",
         "//base:status",
@@ -200,44 +124,23 @@ shoal_library(
 )
 
 shoal_library(
-    name = "topology",
-    hdrs = ["topology.h"],
-    deps = ["@absl"],
-)
-
-shoal_library(
     name = "tuning",
     hdrs = ["tuning.h"],
 )
 
 shoal_library(
-    name = "watch",
-    srcs = ["watch.cc"],
-    hdrs = ["watch.h"],
+    name = "signature_exchange",
+    srcs = ["signature_exchange.cc"],
+    hdrs = ["signature_exchange.h"],
     deps = [
-        ":parcel",
+        ":links",
         ":scratch",
-        "//base:deadline",
-        "//base:interrupt",
+        ":split_reducer",
         "//base:status",
-        "//base:thread",
-        "//collectives:communicator",
-        "//collectives/gloo:network",
-        "//rendezvous:rank_names",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "connect",
-    srcs = ["connect.cc"],
-    hdrs = ["connect.h"],
-    deps = [
-        ":parcel",
-        "//base:deadline",
-        "//base:status",
-        "//collectives/gloo:address_book",
-        "//collectives/gloo:network",
+        "//collectives:call",
+        "//collectives:overlap",
+        "//collectives:signature",
+        "//collectives/net:request",
         "@absl",
     ],
 )

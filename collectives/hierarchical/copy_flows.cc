@@ -76,8 +76,8 @@ absl::Status AllGatherFlow::Up(Block& block) {
   block.cuts.assign(1, 0);
   parts_.clear();
   for (int machine = 0; machine < topology_.machines(); ++machine) {
-    for (const int giver : topology_.ranks(machine)) {
-      const Bytes piece = room.subspan(bytes, OutputPiece(block, giver).size());
+    for (const int sender : topology_.ranks(machine)) {
+      const Bytes piece = room.subspan(bytes, OutputPiece(block, sender).size());
       if (machine == topology_.home()) parts_.push_back(BufferOf(piece));
       bytes += piece.size();
     }
@@ -103,8 +103,8 @@ absl::Status AllGatherFlow::Down(Block& block) {
   SHOAL_RETURN_IF_ERROR(links_.Locally(Broadcast(BufferOf(block.result), 0)));
   size_t offset = 0;
   for (int machine = 0; machine < topology_.machines(); ++machine) {
-    for (const int giver : topology_.ranks(machine)) {
-      const Bytes output = OutputPiece(block, giver);
+    for (const int sender : topology_.ranks(machine)) {
+      const Bytes output = OutputPiece(block, sender);
       Copy(block.result.subspan(offset, output.size()), output.data());
       offset += output.size();
     }

@@ -48,8 +48,8 @@ class AllGatherFlow final : public Flow {
   absl::Status Down(Block& block) override;
 
  private:
-  Bytes OutputPiece(const Block& block, int giver) const {
-    return Piece(call_.OutputFrom(giver), block.index, piece_bytes_);
+  Bytes OutputPiece(const Block& block, int sender) const {
+    return Piece(call_.OutputFrom(sender), block.index, piece_bytes_);
   }
 
   const Call& call_;

@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "absl/cleanup/cleanup.h"
 #include "base/interrupt.h"
 #include "base/status.h"
+#include "collectives/group/failure_detector.h"
 #include "collectives/hierarchical/scratch.h"
+#include "collectives/shm/shm_communicator.h"
 
 namespace shoal::hierarchical {
 namespace {
@@ -18,6 +21,21 @@ constexpr Duration Plus(Duration a, Duration b) { return a + std::min(b, kForeve
 
 }  // namespace
 
+bool Links::Grace::Spent() {
+  const Clock::time_point now = Clock::now();
+  spent_ +=
+      std::min<Duration>(now - std::exchange(last_check_, now).value_or(now), 10 * kWatchInterval);
+  return spent_ >= std::chrono::milliseconds(600);
+}
+
+Links::Links(GroupContext& context, std::shared_ptr<Network> network,
+             std::optional<shm::Tuning> tuning)
+    : context_(context),
+      topology_(context.topology()),
+      local_(MakeShmCommunicator(context, tuning,
+                                 [this] { return CheckAllIfNeeded(/*neighbours_too=*/false); })),
+      network_(std::move(network)) {}
+
 absl::Status Links::Locally(const Collective& collective, bool awaited) {
   // A leader waits on the network twice, at most, between two of these.
   const Duration timeout = awaited ? Plus(Plus(timeout_, timeout_), 6 * kMargin) : timeout_;
@@ -28,26 +46,55 @@ absl::Status Links::Locally(const Collective& collective, bool awaited) {
     return absl::OkStatus();
   }
   const absl::Status status = local_->Run(call).status();
-  return status.ok() ? status : watch_.Fail(status);
+  return status.ok() ? status : context_.Fail(status);
 }
 
-absl::Status Links::Await(std::vector<Parcel>& parcels, bool machines) {
+absl::Status Links::Await(std::vector<Request>& requests, bool machines) {
   const Deadline deadline = Deadline::After(Plus(timeout_, kMargin));
-  for (Parcel& parcel : parcels) {
-    const int peer = parcel.peer();
+  const absl::Cleanup forget = [this] { context_.NoteLateRanks({}); };
+  FailureDetector& detector = context_.detector();
+  for (Request& request : requests) {
+    const int peer = request.peer();
     const absl::Span<const int> late =
-        machines ? topology_.ranks(peer) : absl::MakeConstSpan(&peer, 1);
-    SHOAL_RETURN_IF_ERROR(watch_.Await(parcel, late[0], [&] {
-      SHOAL_RETURN_IF_ERROR(Annotate(watch_.names()[watch_.rank()], CheckInterrupt()));
-      if (!deadline.Expired()) return absl::OkStatus();
-      return absl::DeadlineExceededError(absl::StrCat(
-          "timed out (the timeout is ", FormatDuration(timeout_), ") waiting for the machine of ",
-          watch_.names().List(late),
-          " to take part. Check the network to it. If it is only slow, raise the timeout"));
-    }));
+        machines ? topology_.ranks(topology_.MachineOf(peer)) : absl::MakeConstSpan(&peer, 1);
+    for (Grace grace; !detector.control().Wait(request);) {
+      SHOAL_RETURN_IF_ERROR(context_.failure());
+      if (const absl::Status status = CheckInterrupt(); !status.ok())
+        return context_.FailHere(status);
+      // Gloo may never notice: a child of that rank can hold its connections open.
+      if (detector.PresenceOf(peer) == Presence::kDead && grace.Spent()) {
+        return context_.Fail(context_.CheckPresence(peer));
+      }
+      if (const absl::Status status = CheckAllIfNeeded(/*neighbours_too=*/true); !status.ok()) {
+        return context_.Fail(status);
+      }
+      if (deadline.Expired()) {
+        return context_.Fail(
+            TimeoutError(context_.names(), late, timeout_, "take part",
+                         "the machine of " + context_.names().List(late),
+                         "Check the network to it. If it is only slow, raise the timeout"));
+      }
+      context_.NoteLateRanks({late.begin(), late.end()});
+    }
+    if (!request.status().ok()) return context_.FailForLostConnection(peer, request.status());
   }
-  parcels.clear();
+  requests.clear();
   return absl::OkStatus();
+}
+
+absl::Status Links::CheckAllIfNeeded(bool neighbours_too) {
+  const FailureDetector& detector = context_.detector();
+  std::optional<int> dead;
+  for (int rank = 0; needs_all_ && rank < topology_.size(); ++rank) {
+    if (!neighbours_too && topology_.IsNeighbour(rank)) continue;
+    const Presence presence = detector.PresenceOf(rank);
+    if (presence == Presence::kDead) dead = rank;
+    if (presence == Presence::kLeft && detector.CallsOf(rank) < context_.calls()) {
+      return context_.CheckPresence(rank);
+    }
+  }
+  // A rank may have finished this call before it died, but then this part is about to end.
+  return dead && needs_all_->Spent() ? context_.CheckPresence(*dead) : absl::OkStatus();
 }
 
 }  // namespace shoal::hierarchical

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -11,29 +12,37 @@
 #include "collectives/collective.h"
 #include "collectives/communicator.h"
 #include "collectives/gloo/network.h"
-#include "collectives/hierarchical/parcel.h"
-#include "collectives/hierarchical/topology.h"
-#include "collectives/hierarchical/watch.h"
+#include "collectives/group/group_context.h"
+#include "collectives/net/request.h"
+#include "collectives/shm/tuning.h"
+#include "collectives/topology.h"
 
 namespace shoal::hierarchical {
 
+using net::Request;
+using net::Tag;
+
 // The ways in which a collective reaches other ranks: its neighbours through shared memory, and
-// from a leader, the other leaders. Every error has failed the group. For one thread at a time.
+// the rest through the network. Every error has failed the group. For one thread at a time.
 //
 // A rank often waits for one that is waiting in turn. The timeouts are staggered so that the rank
 // nearest to the late one gives up first, and names it.
 class Links {
  public:
-  // All must outlive this. `local` is null only if every rank is alone on its machine.
-  Links(const Topology& topology, Watch& watch, Communicator* local)
-      : topology_(topology), watch_(watch), local_(local) {}
+  // `network` is null only if the group has one rank.
+  Links(GroupContext& context, std::shared_ptr<Network> network, std::optional<shm::Tuning> tuning);
 
+  GroupContext& context() const { return context_; }
   const Topology& topology() const { return topology_; }
+  Network& network() const { return *network_; }
 
-  // The leaders' network, in which a peer is a machine. Its parcels may lie in the caller's
-  // memory, so after a failure they are destroyed, and it is closed.
-  void Connect(std::unique_ptr<Network> leaders) { leaders_ = std::move(leaders); }
-  void Disconnect() { watch_.Retire(std::move(leaders_)); }
+  std::shared_ptr<Network> TakeNetwork() { return std::move(network_); }
+
+  // Brackets the part of a collective that can't end unless every rank has begun that collective.
+  // A rank that is gone fails the group only then, or by a wait for it: otherwise it may have
+  // finished all that was asked of it.
+  void BeginNeedingAll() { needs_all_.emplace(); }
+  void EndNeedingAll() { needs_all_.reset(); }
 
   void set_timeout(Duration timeout) { timeout_ = std::max(timeout, Duration::zero()); }
 
@@ -44,24 +53,39 @@ class Links {
     return Locally(collective, !topology_.leads());
   }
 
-  Parcel Send(int machine, Tag tag, Bytes data) {
-    return Parcel::Send(*leaders_, machine, tag, data);
+  // To and from a machine's leader.
+  Request Send(int machine, Tag tag, Bytes data) {
+    return Request::Send(*network_, topology_.ranks(machine)[0], tag, data);
   }
-  Parcel Receive(int machine, Tag tag, Bytes data) {
-    return Parcel::Receive(*leaders_, machine, tag, data);
+  Request Receive(int machine, Tag tag, Bytes data) {
+    return Request::Receive(*network_, topology_.ranks(machine)[0], tag, data);
   }
 
-  // Waits for parcels whose peers are machines, or ranks, and empties the list if all end well.
-  absl::Status AwaitMachines(std::vector<Parcel>& parcels) { return Await(parcels, true); }
-  absl::Status AwaitRanks(std::vector<Parcel>& parcels) { return Await(parcels, false); }
+  // Waits for requests whose peers stand for their machines, or for themselves, and empties the
+  // list if all end well.
+  absl::Status AwaitMachines(std::vector<Request>& requests) { return Await(requests, true); }
+  absl::Status AwaitRanks(std::vector<Request>& requests) { return Await(requests, false); }
 
  private:
-  absl::Status Await(std::vector<Parcel>& parcels, bool machines);
+  // The time that what a rank sent before it died may take to arrive. It stands still while this
+  // process is stopped, or busy with a signal handler.
+  class Grace {
+   public:
+    bool Spent();
 
+   private:
+    std::optional<Clock::time_point> last_check_;
+    Duration spent_ = {};
+  };
+
+  absl::Status Await(std::vector<Request>& requests, bool machines);
+  absl::Status CheckAllIfNeeded(bool neighbours_too);
+
+  GroupContext& context_;
   const Topology& topology_;
-  Watch& watch_;
-  Communicator* const local_;
-  std::unique_ptr<Network> leaders_;
+  const std::unique_ptr<Communicator> local_;
+  std::shared_ptr<Network> network_;
+  std::optional<Grace> needs_all_;
   Duration timeout_ = kForever;
 };
 

@@ -7,10 +7,9 @@
 namespace shoal::hierarchical {
 
 // Rounds do not overlap, so one takes the room of a whole pipeline.
-PairwiseExchange::PairwiseExchange(Links& links, Network* mesh, size_t block_bytes)
+PairwiseExchange::PairwiseExchange(Links& links, size_t block_bytes)
     : links_(links),
       topology_(links.topology()),
-      mesh_(mesh),
       piece_bytes_(std::max<size_t>(3 * block_bytes / topology_.size(), 1)) {
   for (const int machine : topology_.others()) {
     remote_.insert(remote_.end(), topology_.ranks(machine).begin(), topology_.ranks(machine).end());
@@ -30,8 +29,8 @@ absl::Status PairwiseExchange::Run(const Call& call, size_t longest) {
       const int peer = remote_[i];
       const Bytes staged = outgoing.subspan(i * piece_bytes_, input(peer).size());
       Copy(input(peer), staged.data());
-      parcels_.push_back(Parcel::Receive(*mesh_, peer, Tag::kPairwise, arrival(i)));
-      parcels_.push_back(Parcel::Send(*mesh_, peer, Tag::kPairwise, staged));
+      requests_.push_back(Request::Receive(links_.network(), peer, Tag::kPairwise, arrival(i)));
+      requests_.push_back(Request::Send(links_.network(), peer, Tag::kPairwise, staged));
     }
     inputs_.clear();
     outputs_.clear();
@@ -40,7 +39,7 @@ absl::Status PairwiseExchange::Run(const Call& call, size_t longest) {
       outputs_.push_back(BufferOf(output(peer)));
     }
     SHOAL_RETURN_IF_ERROR(links_.Locally(AllToAll(inputs_, outputs_), /*awaited=*/true));
-    SHOAL_RETURN_IF_ERROR(links_.AwaitRanks(parcels_));
+    SHOAL_RETURN_IF_ERROR(links_.AwaitRanks(requests_));
     for (size_t i = 0; i < remote_.size(); ++i) Copy(arrival(i), output(remote_[i]).data());
   }
   return absl::OkStatus();

@@ -3,8 +3,8 @@
 // Its data is cut into blocks, and a block into a slice for each machine. A block takes three
 // steps:
 //
-//   up      A machine's ranks bring it to their leader, which starts a first exchange with the
-//   others. across  The first exchange has ended. A leader works on its slice, and starts a second.
+//   up      A machine's ranks bring it to their leader, which starts a first exchange.
+//   across  The first exchange has ended. A leader works on its slice, and starts a second.
 //   down    That has ended too. The leader hands the result to its ranks.
 //
 // Three blocks are under way at once, one at each step, so the network carries two while shared
@@ -21,8 +21,8 @@
 #include "absl/status/status.h"
 #include "base/status.h"
 #include "collectives/hierarchical/links.h"
-#include "collectives/hierarchical/parcel.h"
 #include "collectives/hierarchical/scratch.h"
+#include "collectives/net/request.h"
 
 namespace shoal::hierarchical {
 
@@ -34,8 +34,8 @@ struct Block {
   Bytes incoming;            // What the others contribute to its slice.
   Bytes result;
   std::array<Scratch, 4> scratch;
-  std::vector<Parcel> awaited_across;
-  std::vector<Parcel> awaited_down;
+  std::vector<Request> awaited_across;
+  std::vector<Request> awaited_down;
 };
 
 // One operation's three steps. Each is called on every rank.

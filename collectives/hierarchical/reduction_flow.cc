@@ -53,8 +53,8 @@ Bytes ReductionFlow::Pack(Block& block) const {
   const Bytes packed = block.scratch[kPacked].Get(piece_bytes_ * call_.size());
   size_t bytes = 0;
   for (int machine = 0; machine < topology_.machines(); ++machine) {
-    for (const int taker : topology_.ranks(machine)) {
-      const Bytes piece = InputPiece(block, taker);
+    for (const int receiver : topology_.ranks(machine)) {
+      const Bytes piece = InputPiece(block, receiver);
       Copy(piece, packed.data() + bytes);
       bytes += piece.size();
     }
@@ -84,9 +84,8 @@ absl::Status ReductionFlow::Up(Block& block) {
                          reducer_.Collect(input, block.scratch[kOwn].Get(rows * row_bytes)));
   // A slice of the result can't arrive before that slice of the input, which may be the same
   // memory, has been sent.
-  block.result = call_.collective().operation == Operation::kAllReduce
-                     ? OutputPiece(block)
-                     : block.scratch[kResult].Get(input.size());
+  block.result = call_.traits().reduces_to_all() ? OutputPiece(block)
+                                                 : block.scratch[kResult].Get(input.size());
   for (const int machine : topology_.others()) {
     for (size_t row = 0; row < rows; ++row) {
       block.awaited_down.push_back(links_.Send(
@@ -119,15 +118,15 @@ void ReductionFlow::Across(Block& block) {
 
 absl::Status ReductionFlow::Down(Block& block) {
   const Buffer output = BufferOf(OutputPiece(block));
-  if (call_.collective().operation == Operation::kAllReduce) {
+  if (call_.traits().reduces_to_all()) {
     return links_.Locally(Broadcast(output, 0));
   }
   if (!Wants(topology_.home())) return absl::OkStatus();
   parts_.clear();
   if (topology_.leads()) {
     size_t offset = scatters_ ? block.cuts[topology_.home()] * element_bytes_ : 0;
-    for (const int taker : topology_.neighbours()) {
-      parts_.push_back(BufferOf(block.result.subspan(offset, InputPiece(block, taker).size())));
+    for (const int receiver : topology_.neighbours()) {
+      parts_.push_back(BufferOf(block.result.subspan(offset, InputPiece(block, receiver).size())));
       offset += parts_.back().count;
     }
   }

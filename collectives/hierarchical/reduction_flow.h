@@ -28,8 +28,8 @@ class ReductionFlow final : public Flow {
   absl::Status Down(Block& block) override;
 
  private:
-  Bytes InputPiece(const Block& block, int taker) const {
-    return Piece(call_.InputFor(taker), block.index, piece_bytes_);
+  Bytes InputPiece(const Block& block, int receiver) const {
+    return Piece(call_.InputFor(receiver), block.index, piece_bytes_);
   }
   Bytes OutputPiece(const Block& block) const {
     return Piece(call_.OutputFrom(call_.rank()), block.index, piece_bytes_);

@@ -1,7 +1,6 @@
 #include "collectives/hierarchical/split_reducer.h"
 
 #include "base/status.h"
-#include "collectives/hierarchical/conversions.h"
 #include "collectives/reduce/reduce.h"
 
 namespace shoal::hierarchical {
@@ -35,7 +34,7 @@ absl::StatusOr<Bytes> SplitReducer::Collect(Bytes input, Bytes room) {
   const Bytes rows = room.subspan(0, row_bytes * Rows(topology_.home()));
   if (row_dtype_ != dtype_) {
     const Bytes wide = wide_.Get(row_bytes);
-    Widen(dtype_, input, wide.data());
+    Convert(dtype_, input.data(), row_dtype_, wide.data(), input.size() / SizeOf(dtype_));
     input = wide;
   } else if (topology_.neighbours().size() == 1 &&
              !(partial_ && reduction_.op == ReduceOp::kPremulSum)) {
@@ -69,8 +68,10 @@ void SplitReducer::Finish(absl::FunctionRef<const std::byte*(int)> rows_of, size
        .source_count = static_cast<size_t>(partial_ ? topology_.machines() : topology_.size()),
        .count = count,
        .destination = total.data()});
-  if (partial_ && op == ReduceOp::kAvg) Divide(row_dtype_, total, topology_.size());
-  if (row_dtype_ != dtype_) Narrow(dtype_, total, result.data());
+  const bool divides = partial_ && op == ReduceOp::kAvg;
+  if (divides || row_dtype_ != dtype_) {
+    Convert(row_dtype_, total.data(), dtype_, result.data(), count, divides ? topology_.size() : 1);
+  }
 }
 
 }  // namespace shoal::hierarchical

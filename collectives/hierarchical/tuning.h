@@ -30,9 +30,6 @@ struct Tuning {
   // signatures. That saves two exchanges, and sends more.
   size_t eager_bytes;
 
-  // The most that a send puts in one message.
-  size_t frame_bytes = size_t{256} << 10;
-
   // Whether every reduction sends each rank's own operands, as those do that can't be finished
   // from the machines' partial results. The one choice here that changes bits: they are then those
   // of a single machine.

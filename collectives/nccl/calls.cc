@@ -63,11 +63,10 @@ int Reduce(const Functions& nccl, ncclComm* comm, const Call& call, Fit fit, CUs
   const Op op = OpOf(call.collective().reduction.op, type).value();
   const size_t count = call.longest() / SizeOf(call.dtype());
   std::byte* const output = call.OutputFrom(0).data();
-  const Operation operation = call.collective().operation;
-  if (operation == Operation::kAllReduce) {
+  if (call.traits().reduces_to_all()) {
     return nccl.ncclAllReduce(call.InputFor(0).data(), output, count, type, op, comm, stream);
   }
-  if (operation == Operation::kReduceScatter && fit == Fit::kDirect) {
+  if (call.traits().input_per_rank && fit == Fit::kDirect) {
     return nccl.ncclReduceScatter(call.InputFor(0).data(), output, count, type, op, comm, stream);
   }
   for (int root = 0; root < call.size(); ++root) {
@@ -82,7 +81,7 @@ int Reduce(const Functions& nccl, ncclComm* comm, const Call& call, Fit fit, CUs
 }
 
 absl::Status QueueByPairs(Connection& connection, const Call& call, const Stream& stream,
-                          Connection::Look look) {
+                          Connection::Check check) {
   std::vector<Message> sends;
   std::vector<Message> receives;
   for (int peer = 0; peer < call.size(); ++peer) {
@@ -95,7 +94,16 @@ absl::Status QueueByPairs(Connection& connection, const Call& call, const Stream
       SHOAL_RETURN_IF_ERROR(Copy(output.data(), input.data(), input.size(), stream));
     }
   }
-  return Queue(connection, sends, receives, stream, look);
+  return Queue(connection, sends, receives, stream, check);
+}
+
+absl::Status QueueBarrier(Connection& connection, const Stream& stream, Connection::Check check) {
+  SHOAL_ASSIGN_OR_RETURN(const BlockRef byte, Allocate(1, Memory::OnGpu(stream.gpu())));
+  RecordStream(byte->data, stream);
+  const auto reduce = [&](const Functions& nccl, ncclComm* comm) {
+    return nccl.ncclAllReduce(byte->data, byte->data, 1, kUint8, kMax, comm, stream.cuda_handle());
+  };
+  return connection.Queue(reduce, check);
 }
 
 }  // namespace
@@ -111,26 +119,32 @@ Fit FitOf(const Call& call) {
 }
 
 absl::Status Queue(Connection& connection, const Call& call, Fit fit, const Stream& stream,
-                   Connection::Look look) {
-  const Operation operation = call.collective().operation;
+                   Connection::Check check) {
   CUstream_st* const handle = stream.cuda_handle();
   const int own = call.rank();
-  if (operation == Operation::kBarrier) {
-    SHOAL_ASSIGN_OR_RETURN(const BlockRef byte, Allocate(1, Memory::OnGpu(stream.gpu())));
-    RecordStream(byte->data, stream);
-    const auto reduce = [&](const Functions& nccl, ncclComm* comm) {
-      return nccl.ncclAllReduce(byte->data, byte->data, 1, kUint8, kMax, comm, handle);
-    };
-    return connection.Queue(reduce, look);
-  }
-  const bool gathers = operation == Operation::kAllGather && fit == Fit::kDirect;
-  if (!call.traits().reduces && operation != Operation::kBroadcast && !gathers) {
-    return QueueByPairs(connection, call, stream, look);
+  switch (call.collective().operation) {
+    using enum Operation;
+    case kAllReduce:
+    case kReduce:
+    case kReduceScatter:
+    case kBroadcast:
+      break;
+    case kAllGather:
+      if (fit == Fit::kDirect) break;
+      [[fallthrough]];
+    case kGather:
+    case kScatter:
+    case kAllToAll:
+    case kSend:
+    case kReceive:
+      return QueueByPairs(connection, call, stream, check);
+    case kBarrier:
+      return QueueBarrier(connection, stream, check);
   }
   if (call.longest() == 0) return absl::OkStatus();  // Which it then is on every rank.
   const auto calls = [&](const Functions& nccl, ncclComm* comm) {
     if (call.traits().reduces) return Reduce(nccl, comm, call, fit, handle);
-    if (gathers) {
+    if (call.traits().gathers_to_all()) {
       return nccl.ncclAllGather(call.InputFor(own).data(), call.OutputFrom(0).data(),
                                 call.longest(), kUint8, comm, handle);
     }
@@ -139,12 +153,12 @@ absl::Status Queue(Connection& connection, const Call& call, Fit fit, const Stre
     return nccl.ncclBroadcast(own == root ? call.InputFor(own).data() : output, output,
                               call.longest(), kUint8, root, comm, handle);
   };
-  return connection.Queue(calls, look);
+  return connection.Queue(calls, check);
 }
 
 absl::Status Queue(Connection& connection, absl::Span<const Message> sends,
                    absl::Span<const Message> receives, const Stream& stream,
-                   Connection::Look look) {
+                   Connection::Check check) {
   const auto calls = [&](const Functions& nccl, ncclComm* comm) {
     const auto post = [&](auto function, absl::Span<const Message> messages) {
       for (const auto& [buffer, peer] : messages) {
@@ -158,7 +172,7 @@ absl::Status Queue(Connection& connection, absl::Span<const Message> sends,
     const int code = post(nccl.ncclSend, sends);
     return code != 0 ? code : post(nccl.ncclRecv, receives);
   };
-  return connection.Queue(calls, look);
+  return connection.Queue(calls, check);
 }
 
 }  // namespace shoal::nccl

@@ -24,11 +24,12 @@ enum class Fit : uint8_t {
 Fit FitOf(const Call& call);
 
 absl::Status Queue(Connection& connection, const Call& call, Fit fit, const Stream& stream,
-                   Connection::Look look);
+                   Connection::Check check);
 
 // All of the messages progress together.
 absl::Status Queue(Connection& connection, absl::Span<const Message> sends,
-                   absl::Span<const Message> receives, const Stream& stream, Connection::Look look);
+                   absl::Span<const Message> receives, const Stream& stream,
+                   Connection::Check check);
 
 }  // namespace shoal::nccl
 

@@ -18,7 +18,7 @@ constexpr Duration kClosingGrace = std::chrono::seconds(2);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(Rendezvous& rendezvous,
-                                                               const cuda::Gpu& gpu, Look look) {
+                                                               const cuda::Gpu& gpu, Check check) {
   std::unique_ptr<Connection> self;
   UniqueId id = {};
   const auto announce = [&]() -> absl::StatusOr<std::string> {
@@ -37,28 +37,28 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(Rendezvous& rende
     return self->nccl_.ncclCommInitRankConfig(&self->comm_, rendezvous.size(), id,
                                               rendezvous.rank(), &config);
   };
-  SHOAL_RETURN_IF_ERROR(self->Finish(self->Call(begin), look));
+  SHOAL_RETURN_IF_ERROR(self->Finish(self->Call(begin), check));
   return self;
 }
 
 Connection::~Connection() {
   if (comm_ == nullptr) return;
   const Deadline deadline = Deadline::After(kClosingGrace);
-  const auto look = [&] { return deadline.Expired() ? absl::AbortedError("") : absl::OkStatus(); };
-  if (Finish(Call([&] { return nccl_.ncclCommFinalize(comm_); }), look).ok()) {
+  const auto check = [&] { return deadline.Expired() ? absl::AbortedError("") : absl::OkStatus(); };
+  if (Finish(Call([&] { return nccl_.ncclCommFinalize(comm_); }), check).ok()) {
     Call([&] { return nccl_.ncclCommDestroy(comm_); }).IgnoreError();
   }
 }
 
 absl::Status Connection::Queue(absl::FunctionRef<int(const Functions&, ncclComm*)> calls,
-                               Look look) {
+                               Check check) {
   const auto group = [&] {
     if (const int code = nccl_.ncclGroupStart(); code != 0) return code;
     const int code = calls(nccl_, comm_);
     const int ended = nccl_.ncclGroupEnd();  // Also after an error, to close the group.
     return code != 0 && code != kInProgress ? code : ended;
   };
-  return Finish(Call(group), look);
+  return Finish(Call(group), check);
 }
 
 absl::Status Connection::failure() {
@@ -97,11 +97,11 @@ absl::Status Connection::Poll() {
   });
 }
 
-absl::Status Connection::Finish(absl::Status begun, Look look) {
+absl::Status Connection::Finish(absl::Status begun, Check check) {
   // A call may succeed at once and still leave the communicator busy.
   absl::Status status = begun.ok() ? Poll() : std::move(begun);
   while (absl::IsDeadlineExceeded(status)) {
-    if (status = look(); !status.ok()) break;
+    if (status = check(); !status.ok()) break;
     std::this_thread::sleep_for(kPollInterval);
     status = Poll();
   }

@@ -18,11 +18,11 @@ namespace shoal::nccl {
 class Connection {
  public:
   // Called again and again while NCCL is busy. An error ends the wait, and aborts the connection.
-  using Look = absl::FunctionRef<absl::Status()>;
+  using Check = absl::FunctionRef<absl::Status()>;
 
   // Takes a round of `rendezvous`, in which rank 0 gives out the unique id.
   static absl::StatusOr<std::unique_ptr<Connection>> Create(Rendezvous& rendezvous,
-                                                            const cuda::Gpu& gpu, Look look);
+                                                            const cuda::Gpu& gpu, Check check);
 
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
@@ -31,7 +31,7 @@ class Connection {
   ~Connection();
 
   // Runs `calls`, which returns an error code, as one group. Returns once that is on its stream.
-  absl::Status Queue(absl::FunctionRef<int(const Functions&, ncclComm*)> calls, Look look);
+  absl::Status Queue(absl::FunctionRef<int(const Functions&, ncclComm*)> calls, Check check);
 
   // An error that NCCL has met in the background, or OK.
   absl::Status failure();
@@ -45,7 +45,7 @@ class Connection {
   // Runs `call` unless the connection is aborted. Work in progress is DeadlineExceeded.
   absl::Status Call(absl::FunctionRef<int()> call);
   absl::Status Poll();
-  absl::Status Finish(absl::Status begun, Look look);
+  absl::Status Finish(absl::Status begun, Check check);
 
   const Functions nccl_;
   const cuda::Gpu& gpu_;

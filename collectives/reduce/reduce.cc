@@ -130,6 +130,39 @@ ReduceKernel FindBoolKernel(ReduceOp op) {
   return nullptr;
 }
 
+// Single vectors, in which every format keeps the elements' order. The one factor is the divisor.
+template <typename From, typename To, typename D>
+HWY_INLINE size_t ConvertVectors(D d, const ReduceArgs& args, size_t i) {
+  const std::byte* const source = args.sources[0];
+  std::byte* const destination = args.destination;
+  const size_t count = args.count;
+  const auto divisor = static_cast<hn::TFromD<D>>(args.factors[0]);
+  for (; i + kLanes<D> <= count; i += kLanes<D>) {
+    hn::Vec<D> block[1] = {From::template Load<1>(d, source + i * From::kBytes, 0)};
+    if (divisor != 1) block[0] = hn::Div(block[0], hn::Set(d, divisor));
+    To::Store(d, block, destination + i * To::kBytes);
+  }
+  return i;
+}
+
+template <typename From, typename To>
+void ConvertAll(const ReduceArgs& args) {
+  const size_t done = ConvertVectors<From, To>(hn::ScalableTag<typename From::Lane>(), args, 0);
+  ConvertVectors<From, To>(hn::CappedTag<typename From::Lane, 1>(), args, done);
+}
+
+ReduceKernel FindConversion(DType from, DType to) {
+  using enum DType;
+  using Float32 = NativeFormat<float>;
+  using Float64 = NativeFormat<double>;
+  if (from == kFloat16) return InStandardMode<ConvertAll<Float16Format, Float32>>;
+  if (from == kBFloat16) return InStandardMode<ConvertAll<BFloat16Format, Float32>>;
+  if (to == kFloat16) return InStandardMode<ConvertAll<Float32, Float16Format>>;
+  if (to == kBFloat16) return InStandardMode<ConvertAll<Float32, BFloat16Format>>;
+  if (to == kFloat32 || to == kComplex64) return InStandardMode<ConvertAll<Float32, Float32>>;
+  return InStandardMode<ConvertAll<Float64, Float64>>;
+}
+
 ReduceKernel FindVectorKernel(DType dtype, ReduceOp op) {
   using enum DType;
   if (dtype == kFloat32) return FindFloatKernel<NativeFormat<float>>(op);
@@ -160,6 +193,11 @@ namespace shoal {
 namespace reduce_internal {
 
 HWY_EXPORT(FindVectorKernel);
+HWY_EXPORT(FindConversion);
+
+static void RunConversion(DType from, DType to, const ReduceArgs& args) {
+  HWY_DYNAMIC_DISPATCH(FindConversion)(from, to)(args);
+}
 
 static ReduceKernel FindKernel(DType dtype, ReduceOp op) {
   const ReduceKernel kernel = HWY_DYNAMIC_DISPATCH(FindVectorKernel)(dtype, op);
@@ -170,6 +208,13 @@ static ReduceKernel FindKernel(DType dtype, ReduceOp op) {
 
 ReduceKernel FindReduceKernel(DType dtype, ReduceOp op) {
   return reduce_internal::FindKernel(dtype, op);
+}
+
+void Convert(DType from, const std::byte* source, DType to, std::byte* destination, size_t count,
+             int divisor) {
+  const double factor = divisor;
+  const size_t parts = to == DType::kComplex64 || to == DType::kComplex128 ? 2 : 1;
+  reduce_internal::RunConversion(from, to, {&source, &factor, 1, count * parts, destination});
 }
 
 }  // namespace shoal

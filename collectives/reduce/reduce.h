@@ -40,6 +40,12 @@ using ReduceKernel = void (*)(const ReduceArgs&);
 // The kernel for this CPU, or null where the pair means nothing (BAND of floats, MAX of complex).
 ReduceKernel FindReduceKernel(DType dtype, ReduceOp op);
 
+// Divides `count` floats by `divisor` and converts them, with the arithmetic and the rounding of an
+// AVG. The dtypes are the same, or else float32 and a 16-bit float. The two may be the same memory
+// only if their dtypes are the same.
+void Convert(DType from, const std::byte* source, DType to, std::byte* destination, size_t count,
+             int divisor = 1);
+
 }  // namespace shoal
 
 #endif  // SHOAL_COLLECTIVES_REDUCE_REDUCE_H_

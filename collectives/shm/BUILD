@@ -7,55 +7,18 @@ package(default_visibility = [
 ])
 
 shoal_library(
-    name = "layout",
-    hdrs = ["layout.h"],
-    deps = [
-        "//base:bell",
-        "//base:token",
-        "//collectives:overlap",
-        "//collectives:signature",
-    ],
-)
-
-shoal_library(
-    name = "arena",
-    srcs = ["arena.cc"],
-    hdrs = ["arena.h"],
-    deps = [
-        ":layout",
-        "//base:cpus",
-        "//base:fork",
-        "//base:status",
-        "//base:wire",
-        "//ipc:endpoint",
-        "//ipc:shared_memory",
-        "//rendezvous",
-        "//rendezvous:rank_names",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "backoff",
-    hdrs = ["backoff.h"],
-    deps = [
-        ":arena",
-        "//base:deadline",
-        "//base:thread",
-    ],
-)
-
-shoal_library(
     name = "lockstep",
     srcs = ["lockstep.cc"],
     hdrs = ["lockstep.h"],
     deps = [
-        ":arena",
-        ":backoff",
-        ":layout",
         "//base:deadline",
         "//base:interrupt",
         "//base:status",
+        "//collectives/group:backoff",
+        "//collectives/group:failure_detector",
+        "//collectives/group:group_context",
+        "//collectives/group:group_segment",
+        "//collectives/group:layout",
         "@absl",
     ],
 )
@@ -75,8 +38,8 @@ shoal_library(
     srcs = ["ranges.cc"],
     hdrs = ["ranges.h"],
     deps = [
-        ":layout",
         "//collectives:call",
+        "//collectives/group:layout",
     ],
 )
 
@@ -84,8 +47,8 @@ shoal_library(
     name = "tuning",
     hdrs = ["tuning.h"],
     deps = [
-        ":layout",
         "//collectives:call",
+        "//collectives/group:layout",
     ],
 )
 
@@ -116,11 +79,30 @@ shoal_library(
 )
 
 shoal_library(
-    name = "in_place",
-    srcs = ["in_place.cc"],
-    hdrs = ["in_place.h"],
+    name = "shm_communicator",
+    srcs = ["shm_communicator.cc"],
+    hdrs = ["shm_communicator.h"],
     deps = [
-        ":arena",
+        ":direct_exchange",
+        ":lockstep",
+        ":reducer",
+        ":sliced_reduction",
+        ":tuning",
+        ":zero_copy",
+        "//base:status",
+        "//collectives:communicator",
+        "//collectives:signature",
+        "//collectives/group:group_context",
+        "//collectives/group:group_segment",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "zero_copy",
+    srcs = ["zero_copy.cc"],
+    hdrs = ["zero_copy.h"],
+    deps = [
         ":lockstep",
         ":ranges",
         ":reducer",
@@ -130,67 +112,7 @@ shoal_library(
         "//base:status",
         "//collectives:call",
         "//collectives:signature",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "ring",
-    hdrs = ["ring.h"],
-    deps = [
-        ":arena",
-        ":layout",
-    ],
-)
-
-shoal_library(
-    name = "mailroom",
-    srcs = ["mailroom.cc"],
-    hdrs = ["mailroom.h"],
-    deps = [
-        ":arena",
-        ":ranges",
-        ":ring",
-        "//base:status",
-        "//collectives:transfer",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "courier",
-    srcs = ["courier.cc"],
-    hdrs = ["courier.h"],
-    deps = [
-        ":arena",
-        ":backoff",
-        ":mailroom",
-        "//base:deadline",
-        "//base:interrupt",
-        "//base:status",
-        "//base:thread",
-        "//collectives:transfer",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "shm_communicator",
-    srcs = ["shm_communicator.cc"],
-    hdrs = ["shm_communicator.h"],
-    deps = [
-        ":arena",
-        ":courier",
-        ":direct_exchange",
-        ":in_place",
-        ":lockstep",
-        ":reducer",
-        ":sliced_reduction",
-        ":tuning",
-        "//base:status",
-        "//collectives:communicator",
-        "//collectives:signature",
-        "//rendezvous",
+        "//collectives/group:group_segment",
         "@absl",
     ],
 )

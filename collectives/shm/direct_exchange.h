@@ -1,8 +1,8 @@
-// Any collective, by having each taker read what each giver has staged for it.
+// Any collective, by having each receiver read what each sender has staged for it.
 //
 // Every part of the input and the output is cut into chunks at the same offsets. In each step a
-// giver stages one chunk (of each part, if takers get different parts) in its slot. The takers
-// copy or reduce it while the giver stages the next one in its other slot.
+// sender stages one chunk (of each part, if receivers get different parts) in its slot. The
+// receivers copy or reduce it while the sender stages the next one in its other slot.
 
 #ifndef SHOAL_COLLECTIVES_SHM_DIRECT_EXCHANGE_H_
 #define SHOAL_COLLECTIVES_SHM_DIRECT_EXCHANGE_H_
@@ -38,16 +38,14 @@ class DirectExchange {
   void Copy();
   void Reduce();
 
-  // Where a giver's chunk for `taker` lies: in its head or in its data.
+  // Where a sender's chunk for `receiver` lies: in its head or in its data.
   template <typename HeadType, typename Byte>
-  Byte* ChunkIn(HeadType& head, Byte* data, int taker) const;
-  const std::byte* ChunkFrom(int giver) const;
+  Byte* ChunkIn(HeadType& head, Byte* data, int receiver) const;
+  const std::byte* ChunkFrom(int sender) const;
 
   // Ranks may pass the very same memory to an all_reduce, and a faster one may store its result
   // there before this one has read its own operand. So that is copied before the step.
-  bool KeepsOwnOperand() const {
-    return call_.collective().operation == Operation::kAllReduce && call_.size() > 1;
-  }
+  bool KeepsOwnOperand() const { return call_.traits().reduces_to_all() && call_.size() > 1; }
 
   const Call& call_;
   Lockstep& lockstep_;

@@ -3,15 +3,16 @@
 #include <algorithm>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/interrupt.h"
 #include "base/status.h"
-#include "collectives/shm/backoff.h"
+#include "collectives/group/backoff.h"
 
 namespace shoal::shm {
 namespace {
 
-// Bounds the system calls of one look. Sleepers start from different ranks and go round.
-constexpr int kRanksPerLook = 16;
+// Bounds the system calls of one check. Sleepers start from different ranks and go round.
+constexpr int kRanksPerCheck = 16;
 
 }  // namespace
 
@@ -20,58 +21,66 @@ absl::Status Lockstep::Advance(Duration timeout) {
   slot.head = head_;
   slot.step.store(step_ + 1, std::memory_order_release);
   ++step_;
-  Backoff::NoteCpu(arena_);
-  Backoff backoff(arena_);
-  for (int late = FirstLate(0); late < arena_.size(); late = FirstLate(late)) {
+  Backoff::NoteCpu(segment_);
+  Backoff backoff(segment_, segment_.oversubscribed());
+  for (int late = FirstLate(0); late < segment_.size(); late = FirstLate(late)) {
     if (!backoff.Pause(late)) [[unlikely]] {
       SHOAL_RETURN_IF_ERROR(SleepUntilComplete(timeout));
     }
   }
   // Only a complete step is worth waking for, and the last rank to arrive always sees it complete.
-  arena_.group().step_bells[step_ % 2].Ring();
+  segment_.group().step_events[step_ % 2].Notify();
   return absl::OkStatus();
 }
 
 absl::Status Lockstep::SleepUntilComplete(Duration timeout) {
-  Bell& bell = arena_.group().step_bells[step_ % 2];
+  EventCount& event = segment_.group().step_events[step_ % 2];
   const Deadline deadline = Deadline::After(timeout);
-  Deadline next_look = Deadline::After(kWatchInterval);
-  std::optional<int> absent;
+  Deadline next_check = Deadline::After(kWatchInterval);
+  const Deadline long_wait = Deadline::After(100 * kWatchInterval);
+  const absl::Cleanup forget = [this] { context_.NoteLateRanks({}); };
+  absl::Status absence;
   while (true) {
     const bool expired = deadline.Expired();
-    const uint32_t ticket = bell.Arm();
+    const uint32_t key = event.PrepareWait();
     // Before any cause of failure is acted on: a rank may complete this step and then exit or
     // abort, which is no reason to fail it here.
-    absl::Status failure = arena_.failure();
-    if (FirstLate(0) == arena_.size()) return absl::OkStatus();
-    if (!failure.ok()) return failure;
+    const bool failed = segment_.failed();
+    if (FirstLate(0) == segment_.size()) return absl::OkStatus();
+    if (failed) return context_.failure();
     // No rank finishes a step that is incomplete, so one that is gone went in mid-call.
-    if (absent) return arena_.Fail(arena_.AbsenceError(*absent));
+    if (!absence.ok()) return context_.Fail(absence);
     if (expired) {
-      std::vector<int> late;
-      for (int rank = FirstLate(0); rank < arena_.size(); rank = FirstLate(rank + 1)) {
-        late.push_back(rank);
-      }
+      const std::vector<int> late = LateRanks();
       if (late.empty()) continue;
-      return arena_.Fail(arena_.TimeoutError(timeout, arena_.names().List(late), "take part"));
+      return context_.Fail(TimeoutError(context_.names(), late, timeout, "take part"));
     }
-    bell.Sleep(ticket, std::min(next_look, deadline).Remaining());
-    if (next_look.Expired()) {
-      if (const absl::Status status = CheckInterrupt(); !status.ok()) {
-        return arena_.Fail(Annotate(arena_.names()[arena_.rank()], status));
-      }
-      absent = FindAbsentRank();
-      next_look = Deadline::After(kWatchInterval);
+    event.Wait(key, std::min(next_check, deadline).Remaining());
+    if (next_check.Expired()) {
+      if (const absl::Status status = CheckInterrupt(); !status.ok())
+        return context_.FailHere(status);
+      absence = CheckPeers();
+      // So as to allocate nothing for a rank that was only descheduled.
+      if (long_wait.Expired()) context_.NoteLateRanks(LateRanks());
+      next_check = Deadline::After(kWatchInterval);
     }
   }
 }
 
-std::optional<int> Lockstep::FindAbsentRank() {
-  for (int i = 0; i < std::min(arena_.size(), kRanksPerLook); ++i) {
-    last_watched_ = (last_watched_ + 1) % arena_.size();
-    if (arena_.PresenceOf(last_watched_) != Arena::Presence::kHere) return last_watched_;
+std::vector<int> Lockstep::LateRanks() const {
+  std::vector<int> late;
+  for (int rank = FirstLate(0); rank < segment_.size(); rank = FirstLate(rank + 1)) {
+    late.push_back(context_.topology().neighbours()[rank]);
   }
-  return std::nullopt;
+  return late;
+}
+
+absl::Status Lockstep::CheckPeers() {
+  for (int i = 0; i < std::min(segment_.size(), kRanksPerCheck); ++i) {
+    last_watched_ = (last_watched_ + 1) % segment_.size();
+    SHOAL_RETURN_IF_ERROR(context_.CheckPresence(context_.topology().neighbours()[last_watched_]));
+  }
+  return check_ ? check_() : absl::OkStatus();
 }
 
 }  // namespace shoal::shm

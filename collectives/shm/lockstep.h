@@ -9,29 +9,38 @@
 #define SHOAL_COLLECTIVES_SHM_LOCKSTEP_H_
 
 #include <cstdint>
-#include <optional>
+#include <functional>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "base/deadline.h"
-#include "collectives/shm/arena.h"
-#include "collectives/shm/layout.h"
+#include "collectives/group/failure_detector.h"
+#include "collectives/group/group_context.h"
+#include "collectives/group/group_segment.h"
+#include "collectives/group/layout.h"
 
 namespace shoal::shm {
 
 // For one thread at a time.
 class Lockstep {
  public:
-  explicit Lockstep(Arena& arena) : arena_(arena) {}
+  // A sleeping rank calls `check`, if there is one, every kWatchInterval. Its error fails the group
+  // unless the step completes meanwhile.
+  Lockstep(GroupContext& context, std::function<absl::Status()> check)
+      : context_(context), segment_(context.detector().segment()), check_(std::move(check)) {}
 
   // What this rank will publish in the coming step. The head is private until then, and stays as
   // it is from step to step: peers poll its line, and would pull it away between two stores.
   Head& next_head() { return head_; }
-  std::byte* next_data() const { return DataOf(arena_.rank(), step_ + 1); }
-  Slot& next() const { return SlotOf(arena_.rank(), step_ + 1); }
+  std::byte* next_data() const { return DataOf(segment_.rank(), step_ + 1); }
+  Slot& next() const { return SlotOf(segment_.rank(), step_ + 1); }
 
   // What `rank` published in the last step. Valid until Advance is called again, but for data: a
   // rank must not read its own, and a peer's may be the same memory as next_data().
-  const Head& last_head(int rank) const { return rank == arena_.rank() ? head_ : last(rank).head; }
+  const Head& last_head(int rank) const {
+    return rank == segment_.rank() ? head_ : last(rank).head;
+  }
   const std::byte* last_data(int rank) const { return DataOf(rank, step_); }
   const Slot& last(int rank) const { return SlotOf(rank, step_); }
 
@@ -40,13 +49,13 @@ class Lockstep {
 
  private:
   Slot& SlotOf(int rank, uint64_t step) const {
-    return arena_.At<Slot>(arena_.layout().SlotAt(rank, step));
+    return segment_.At<Slot>(segment_.layout().SlotAt(rank, step));
   }
 
   // Two ranks have one data area each, and trade them at every step. Each then writes lines that it
   // has just read and so has in its own cache, which spares a second transfer of every line.
   std::byte* DataOf(int rank, uint64_t step) const {
-    if (arena_.size() == 2) return SlotOf(static_cast<int>((rank + step) % 2), 0).data.data();
+    if (segment_.size() == 2) return SlotOf(static_cast<int>((rank + step) % 2), 0).data.data();
     return SlotOf(rank, step).data.data();
   }
 
@@ -55,17 +64,20 @@ class Lockstep {
 
   // The first rank from `rank` on that has not arrived, or the group's size.
   int FirstLate(int rank) const {
-    while (rank < arena_.size() && (rank == arena_.rank() || Arrived(rank))) ++rank;
+    while (rank < segment_.size() && (rank == segment_.rank() || Arrived(rank))) ++rank;
     return rank;
   }
 
   absl::Status SleepUntilComplete(Duration timeout);
-  std::optional<int> FindAbsentRank();
+  std::vector<int> LateRanks() const;  // As the group numbers them.
+  absl::Status CheckPeers();
 
-  Arena& arena_;
+  GroupContext& context_;
+  GroupSegment& segment_;
+  const std::function<absl::Status()> check_;
   uint64_t step_ = 0;
   Head head_ = {};
-  int last_watched_ = arena_.rank();
+  int last_watched_ = segment_.rank();
 };
 
 }  // namespace shoal::shm

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "collectives/call.h"
-#include "collectives/shm/layout.h"
+#include "collectives/group/layout.h"
 
 namespace shoal::shm {
 

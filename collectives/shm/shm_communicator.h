@@ -1,23 +1,23 @@
 #ifndef SHOAL_COLLECTIVES_SHM_SHM_COMMUNICATOR_H_
 #define SHOAL_COLLECTIVES_SHM_SHM_COMMUNICATOR_H_
 
+#include <functional>
 #include <memory>
 #include <optional>
 
-#include "absl/status/statusor.h"
-#include "absl/types/span.h"
+#include "absl/status/status.h"
 #include "collectives/communicator.h"
+#include "collectives/group/group_context.h"
 #include "collectives/shm/tuning.h"
-#include "rendezvous/rendezvous.h"
 
 namespace shoal {
 
-// The communicator for ranks that share a machine. All ranks of `rendezvous` must call this, each
-// with the `members` of its own machine (ascending); its ranks are positions in `members`. Ends in
-// a barrier among them. `tuning` is for tests, in which small steps let small buffers pipeline.
-absl::StatusOr<std::unique_ptr<Communicator>> CreateShmCommunicator(
-    Rendezvous& rendezvous, absl::Span<const int> members,
-    std::optional<shm::Tuning> tuning = std::nullopt);
+// The communicator for this machine's ranks, which its calls number from 0. It must not be used
+// once this rank has left the group. `tuning` is for tests, in which small steps let small buffers
+// pipeline. For `check`, see Lockstep.
+std::unique_ptr<Communicator> MakeShmCommunicator(GroupContext& context,
+                                                  std::optional<shm::Tuning> tuning,
+                                                  std::function<absl::Status()> check = nullptr);
 
 }  // namespace shoal
 

@@ -40,7 +40,7 @@ bool SlicedReduction::Continue(size_t longest) {
   const size_t cell = rank * cell_bytes_;
   const Bytes own = SliceOf(input_, block_, rank);
   reducer_.Reduce(
-      [&](int giver) { return giver == rank ? own.data() : &lockstep_.last_data(giver)[cell]; },
+      [&](int sender) { return sender == rank ? own.data() : &lockstep_.last_data(sender)[cell]; },
       own.size(), &lockstep_.next_data()[cell],
       output_.empty() ? nullptr : SliceOf(output_, block_, rank).data());
   ++block_;

@@ -24,7 +24,7 @@ class SlicedReduction {
   static bool Suits(const Call& call, const Tuning& tuning) {
     // With two ranks, a root that reduces alone is already as fast as its peer can stage.
     const int fewest_ranks = call.traits().rooted() ? 3 : 2;
-    return call.traits().reduces && call.traits().uniform() && call.size() >= fewest_ranks &&
+    return call.traits().reduces && call.traits().same_output && call.size() >= fewest_ranks &&
            call.longest() >= tuning.slice_from_bytes;
   }
 

@@ -7,7 +7,7 @@
 #include <cstddef>
 
 #include "collectives/call.h"
-#include "collectives/shm/layout.h"
+#include "collectives/group/layout.h"
 
 namespace shoal::shm {
 
@@ -15,18 +15,18 @@ namespace shoal::shm {
 struct Tuning {
   static constexpr size_t kKiB = 1024;
 
-  static Tuning For(int ranks, bool crowded) {
+  static Tuning For(int ranks, bool oversubscribed) {
     // A step's data should stay in the cores' own caches, and yet each rank's share of it should
     // be large beside the cost of the step.
-    const size_t least = (ranks == 2 && !crowded ? 128 : 256) * kKiB;
+    const size_t least = (ranks == 2 && !oversubscribed ? 128 : 256) * kKiB;
     const size_t step = std::clamp<size_t>(ranks * 32 * kKiB, least, Slot::kDataBytes);
     // Slicing takes a second step, to save each rank reading and reducing all the others' data.
     // When ranks take turns on the cores, that step costs context switches.
-    const size_t slice_from = std::max(64 * kKiB / ranks, crowded ? 8 * kKiB : kKiB);
+    const size_t slice_from = std::max(64 * kKiB / ranks, oversubscribed ? 8 * kKiB : kKiB);
     Tuning tuning = {.step_bytes = step, .slice_from_bytes = slice_from};
     // Two ranks' staging sends each line between the cores once. In place, a line that the peer has
     // read must also be won back, which pays only when the buffers outgrow the cores' own caches.
-    if (ranks == 2 && !crowded) tuning.all_reduce_in_place_from_bytes = 2 * kKiB * kKiB;
+    if (ranks == 2 && !oversubscribed) tuning.all_reduce_zero_copy_from_bytes = 2 * kKiB * kKiB;
 #ifdef __x86_64__
     // A Xeon's shared cache takes writes hardly faster than memory does.
     if (__builtin_cpu_is("intel"))
@@ -35,7 +35,7 @@ struct Tuning {
     return tuning;
   }
 
-  // What a rank stages in one step when it gives each of `parts` takers a part of their own.
+  // What a rank stages in one step when it gives each of `parts` receivers a part of their own.
   size_t PartBytes(int parts) const {
     return std::max(step_bytes / parts / kCacheLine * kCacheLine, kCacheLine);
   }
@@ -53,8 +53,8 @@ struct Tuning {
 
   // From this size on, shared buffers are read in place. Below it, the extra steps that keep them
   // safe from their owners cost more than staging does.
-  size_t in_place_from_bytes = 32 * kKiB;
-  size_t all_reduce_in_place_from_bytes = in_place_from_bytes;
+  size_t zero_copy_from_bytes = 32 * kKiB;
+  size_t all_reduce_zero_copy_from_bytes = zero_copy_from_bytes;
 
   // An output this large would not stay in a last-level cache, and is written around it.
   size_t stream_from_bytes = 32 * kKiB * kKiB;

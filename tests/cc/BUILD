@@ -50,8 +50,8 @@ shoal_test(
     name = "base_test",
     deps = [
         ":ranks",
-        "//base:bell",
         "//base:deadline",
+        "//base:event_count",
         "//base:fork",
         "//base:mapping",
         "//base:status",
@@ -145,6 +145,8 @@ shoal_library(
     deps = [
         ":ranks",
         "//backend:process_group",
+        "//backend:routing",
+        "//base:failure",
         "//rendezvous:file_store",
         "@googletest",
     ],
@@ -169,15 +171,14 @@ shoal_library(
     testonly = True,
     srcs = ["conformance.cc"],
     hdrs = ["conformance.h"],
-    copts = ["-O1"],
+    copts = [
+        "-O1",
+        "-Wno-dangling-else",
+        "-Wno-sign-compare",
+    ],
     deps = [
         ":cases",
         ":groups",
-        "//collectives:communicator",
-        "//rendezvous",
-        "//rendezvous:file_store",
-        "//rendezvous:store",
-        "@absl",
         "@googletest",
     ],
     alwayslink = True,
@@ -190,7 +191,7 @@ shoal_test(
         ":conformance",
         ":groups",
         "//allocator",
-        "//collectives/shm:shm_communicator",
+        "//collectives/shm:tuning",
     ],
 )
 
@@ -201,6 +202,7 @@ shoal_test(
         ":groups",
         "//allocator",
         "//backend:process_group",
+        "//rendezvous:file_store",
         "//stream",
     ],
 )
@@ -231,7 +233,7 @@ shoal_test(
         ":groups",
         "//base:settings",
         "//collectives/gloo:gloo_network",
-        "//collectives/hierarchical:hierarchical_communicator",
+        "//collectives/hierarchical:tuning",
         "//collectives/reduce",
         "//rendezvous:file_store",
     ],
@@ -242,7 +244,9 @@ shoal_test(
     deps = [
         ":cases",
         ":groups",
+        ":memory_network",
         "//collectives:signature",
+        "//collectives/gloo:gloo_network",
         "@absl",
     ],
 )
@@ -251,9 +255,58 @@ shoal_test(
 test_suite(
     name = "protocol_tests",
     tests = [
+        ":machines_in_memory_test",
         ":process_group_test",
         ":shm_test",
         ":soak_test",
         "//tests/cuda:kernel_test",
+    ],
+)
+
+shoal_library(
+    name = "memory_network",
+    testonly = True,
+    srcs = ["memory_network.cc"],
+    hdrs = ["memory_network.h"],
+    deps = [
+        "//base:status",
+        "//base:token",
+        "//collectives/gloo:address_book",
+        "//collectives/gloo:network",
+        "@absl",
+    ],
+)
+
+shoal_test(
+    name = "group_test",
+    deps = [
+        ":groups",
+        "//base:status",
+        "//base:unique_fd",
+        "//base:version",
+        "//base:wire",
+        "//collectives/group:group_segment",
+        "//collectives/messages:channel",
+        "//collectives/net:control_handshake",
+        "//rendezvous:file_store",
+        "@absl",
+    ],
+)
+
+shoal_test(
+    name = "machines_in_memory_test",
+    deps = [
+        ":conformance",
+        ":groups",
+        ":memory_network",
+    ],
+)
+
+shoal_test(
+    name = "messages_test",
+    deps = [
+        ":groups",
+        "//collectives/gloo:gloo_network",
+        "//collectives/messages:message_matcher",
     ],
 )

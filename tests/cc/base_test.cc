@@ -7,8 +7,8 @@
 #include <csignal>
 #include <memory>
 
-#include "base/bell.h"
 #include "base/deadline.h"
+#include "base/event_count.h"
 #include "base/fork.h"
 #include "base/mapping.h"
 #include "base/status.h"
@@ -35,7 +35,7 @@ bool IsOpen(int fd) { return fcntl(fd, F_GETFD) >= 0; }
 
 TEST(BellTest, LosesNoWakeUpBetweenProcesses) {
   struct Shared {
-    Bell bell;
+    EventCount event;
     std::atomic<int> turn;
   };
   const Mapping page = SharedPage();
@@ -45,12 +45,13 @@ TEST(BellTest, LosesNoWakeUpBetweenProcesses) {
     // One lost wake-up would use all of this.
     const Deadline deadline = Deadline::After(100s);
     for (int turn = rank; turn < kTurns; turn += 3) {
-      for (uint32_t ticket = shared.bell.Arm(); shared.turn != turn; ticket = shared.bell.Arm()) {
-        shared.bell.Sleep(ticket, deadline.Remaining());
+      for (uint32_t key = shared.event.PrepareWait(); shared.turn != turn;
+           key = shared.event.Arm()) {
+        shared.event.Wait(key, deadline.Remaining());
         ASSERT_FALSE(deadline.Expired());
       }
       ++shared.turn;
-      shared.bell.Ring();
+      shared.event.Notify();
     }
   });
   EXPECT_EQ(shared.turn, kTurns);
@@ -58,11 +59,11 @@ TEST(BellTest, LosesNoWakeUpBetweenProcesses) {
 
 TEST(BellTest, SleepEndsAtItsLimitOrAtAnEarlierRing) {
   const Deadline deadline = Deadline::After(60s);
-  Bell bell;
-  bell.Sleep(bell.Arm(), 1ms);
-  const uint32_t ticket = bell.Arm();
-  bell.Ring();
-  bell.Sleep(ticket, 60s);
+  EventCount event;
+  event.Wait(event.PrepareWait(), 1ms);
+  const uint32_t key = event.PrepareWait();
+  event.Notify();
+  event.Wait(key, 60s);
   EXPECT_FALSE(deadline.Expired());
 }
 

@@ -29,19 +29,19 @@ std::string CaseSpec::ToString() const {
                       shared ? ", shared" : "", ", seed ", seed);
 }
 
-size_t Case::Count(int giver, int taker) const {
+size_t Case::Count(int sender, int receiver) const {
   const Operation operation = spec_.operation;
   if (!spec_.uneven || !(SplitsInput(operation) || SplitsOutput(operation))) return spec_.count;
   const size_t pair =
-      (SplitsOutput(operation) ? 5 * giver : 0) + (SplitsInput(operation) ? taker : 0);
+      (SplitsOutput(operation) ? 5 * sender : 0) + (SplitsInput(operation) ? receiver : 0);
   return spec_.count * ((pair + spec_.seed) % 4) / 3;  // Zero too.
 }
 
 // Of many magnitudes, so that a sum in another order has other bits.
-std::vector<float> Case::Values(int giver, int taker) const {
-  std::vector<float> values(Count(giver, taker));
+std::vector<float> Case::Values(int sender, int receiver) const {
+  std::vector<float> values(Count(sender, receiver));
   uint32_t state =
-      spec_.seed * 977 + giver * 7919 + (SplitsInput(spec_.operation) ? taker * 104729 : 0);
+      spec_.seed * 977 + sender * 7919 + (SplitsInput(spec_.operation) ? receiver * 104729 : 0);
   for (float& value : values) {
     state = state * 1664525 + 1013904223;
     value =
@@ -50,10 +50,10 @@ std::vector<float> Case::Values(int giver, int taker) const {
   return values;
 }
 
-std::vector<float> Case::Sum(int taker) const {
-  std::vector<float> sum = Values(0, taker);
-  for (int giver = 1; giver < size_; ++giver) {
-    std::ranges::transform(sum, Values(giver, taker), sum.begin(), std::plus());
+std::vector<float> Case::Sum(int receiver) const {
+  std::vector<float> sum = Values(0, receiver);
+  for (int sender = 1; sender < size_; ++sender) {
+    std::ranges::transform(sum, Values(sender, receiver), sum.begin(), std::plus());
   }
   return sum;
 }
@@ -86,14 +86,14 @@ Case::Case(const CaseSpec& spec, int rank, int size) : spec_(spec), size_(size) 
     if (operation == kAllReduce || (operation == kReduce && root)) after = Sum(rank);
     inputs = outputs = {add(own, after)};
   } else if (operation != kBarrier) {
-    for (int taker = 0; taker < (SplitsInput(operation) ? size : 1); ++taker) {
-      inputs.push_back(add(Values(rank, taker), Values(rank, taker)));
+    for (int receiver = 0; receiver < (SplitsInput(operation) ? size : 1); ++receiver) {
+      inputs.push_back(add(Values(rank, receiver), Values(rank, receiver)));
     }
     add({kGuard}, {kGuard});
     if (operation == kReduceScatter) add_output(Sum(rank));
     if (operation == kScatter) add_output(Values(spec.root, rank));
     if (SplitsOutput(operation) && (operation != kGather || root)) {
-      for (int giver = 0; giver < size; ++giver) add_output(Values(giver, rank));
+      for (int sender = 0; sender < size; ++sender) add_output(Values(sender, rank));
     }
   }
   add({kGuard}, {kGuard});

@@ -48,10 +48,10 @@ class Case {
   ::testing::AssertionResult Unchanged() const { return Holds(before_); }
 
  private:
-  // Of what `giver` has for `taker`.
-  size_t Count(int giver, int taker) const;
-  std::vector<float> Values(int giver, int taker) const;
-  std::vector<float> Sum(int taker) const;
+  // Of what `sender` has for `receiver`.
+  size_t Count(int sender, int receiver) const;
+  std::vector<float> Values(int sender, int receiver) const;
+  std::vector<float> Sum(int receiver) const;
 
   ::testing::AssertionResult Holds(const std::vector<float>& expected) const;
 

@@ -1,10 +1,10 @@
 #include "tests/cc/conformance.h"
 
+#include <atomic>
 #include <numeric>
 #include <thread>
 #include <vector>
 
-#include "rendezvous/file_store.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/groups.h"
 
@@ -14,51 +14,29 @@ namespace {
 using ::testing::Each;
 
 struct Rank {
-  absl::Status Run(const Collective& collective, Duration timeout = kTestTimeout) const {
-    return communicator.Run(Call(collective, rank, size, timeout)).status();
-  }
-
-  std::shared_ptr<Transfer> Post(Operation operation, Buffer buffer, int peer, int tag = 0) const {
-    auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag);
-    communicator.Post(transfer);
-    return transfer;
-  }
-
-  absl::Status Wait(const std::shared_ptr<Transfer>& transfer) const {
-    transfer->Expect(kTestTimeout);
-    communicator.Drive(*transfer, Deadline::Never());
-    transfer->AwaitUninterruptibly();
-    return transfer->status();
+  absl::Status Run(Collective collective, Duration timeout = kTestTimeout) const {
+    collective.timeout = timeout;
+    return group.Run(collective);
   }
 
   absl::Status Send(Buffer buffer, int peer, int tag = 0) const {
-    return Wait(Post(Operation::kSend, buffer, peer, tag));
+    return group.Send(buffer, peer, tag).Wait();
   }
   absl::Status Receive(Buffer buffer, int peer, int tag = 0) const {
-    return Wait(Post(Operation::kReceive, buffer, peer, tag));
+    return group.Receive(buffer, peer, tag).Wait();
   }
 
   int next() const { return (rank + 1) % size; }
   int previous() const { return (rank + size - 1) % size; }
   bool last() const { return rank == size - 1; }
 
-  Communicator& communicator;
+  ProcessGroup& group;
   int rank;
   int size;
 };
 
 void OnEveryRank(const Placing& placing, const std::function<void(const Rank&)>& body) {
-  RunRanks(placing.size, [&, path = FreshPath()](int rank) {
-    const auto store = FileStore::Open(path, placing.size);
-    ASSERT_OK(store);
-    const auto rendezvous =
-        Rendezvous::Join(**store, rank, RankNames(placing.size), "", kTestTimeout);
-    ASSERT_OK(rendezvous);
-    const auto communicator = placing.create(**store, **rendezvous);
-    ASSERT_OK(communicator);
-    body({**communicator, rank, placing.size});
-    EXPECT_OK((*communicator)->FinishTransfers(kTestTimeout, Deadline::Never()));
-  });
+  RunPlacing(placing, [&](ProcessGroup& group) { body({group, group.rank(), group.size()}); });
 }
 
 std::vector<int> Sequence(size_t count, int first) {
@@ -146,7 +124,7 @@ TEST_P(CommunicatorTest, CallRefusedByAllLeavesTheGroupWhole) {
 }
 
 TEST_P(CommunicatorTest, DisagreementFailsEveryRankAndWritesNothing) {
-  if (GetParam().size == 1) return;
+  if (GetParam().size() == 1) return;
   struct Change {
     Operation operation;
     std::function<void(CaseSpec&)> before;
@@ -178,18 +156,26 @@ TEST_P(CommunicatorTest, DisagreementFailsEveryRankAndWritesNothing) {
       EXPECT_THAT(r.Run(collective), FailsWith("rank 0", Name(r.size - 1), change.mention));
       EXPECT_TRUE(c.Unchanged());
       EXPECT_THAT(r.Run(Barrier()), FailsWith("disagree"));
+      if (change.operation == kAllReduce && r.size > 2) {
+        EXPECT_THAT(r.group.failure(), IsFailure(Failure::Kind::kDisagreement, {r.size - 1}));
+      }
     });
   }
 }
 
 TEST_P(CommunicatorTest, TimeoutNamesTheLateRankWhichThenFailsToo) {
-  if (GetParam().size == 1) return;
+  if (GetParam().size() == 1) return;
   OnEveryRank(GetParam(), [](const Rank& r) {
-    while (r.last() && r.communicator.failure().ok())
+    while (r.last() && r.group.failure().ok())
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
     const Case c({Operation::kAllReduce, 3000}, r.rank, r.size);
     EXPECT_THAT(r.Run(c.collective(), std::chrono::milliseconds(300)),
                 FailsWith("timed out", Name(r.size - 1)));
+    const std::optional<Failure> failure = Failure::Of(r.group.failure());
+    ASSERT_TRUE(failure);
+    EXPECT_EQ(failure->kind, Failure::Kind::kTimeout);
+    EXPECT_THAT(failure->ranks, ::testing::Contains(r.size - 1));
+    EXPECT_EQ(failure->call, 1);
     EXPECT_TRUE(c.Unchanged());
   });
 }
@@ -197,11 +183,13 @@ TEST_P(CommunicatorTest, TimeoutNamesTheLateRankWhichThenFailsToo) {
 TEST_P(CommunicatorTest, AbortEndsEveryRanksPendingWork) {
   OnEveryRank(GetParam(), [](const Rank& r) {
     int value = 0;
-    const auto receive = r.Post(Operation::kReceive, {&value, 1}, r.previous());
+    const auto receive = r.group.Receive({&value, 1}, r.previous());
     r.Run(Barrier()).IgnoreError();  // A slow rank may see the abort here already.
-    if (r.last()) r.communicator.Abort(absl::AbortedError("enough"));
+    if (r.last()) r.group.Abort("enough");
     EXPECT_THAT(r.Run(Barrier()), FailsWith("enough"));
-    EXPECT_THAT(r.Wait(receive), FailsWith("enough"));
+    r.group.SetDescription("the test's");
+    EXPECT_THAT(receive.Wait(), IsFailure(Failure::Kind::kAborted, {r.size - 1}));
+    EXPECT_THAT(r.group.failure(), FailsWith("enough", "the test's"));
   });
 }
 
@@ -209,16 +197,15 @@ TEST_P(CommunicatorTest, MessagesMatchByTagInAnyOrderAndInOrderWithinATag) {
   OnEveryRank(GetParam(), [](const Rank& r) {
     const std::vector<size_t> counts = {0, 1, 300'001, 17, 140'000, 5};
     std::vector<std::vector<int>> messages;
-    std::vector<std::shared_ptr<Transfer>> sends;
+    std::vector<Work> sends;
     for (int i = 0; i < 6; ++i) messages.push_back(Sequence(counts[i], r.rank + i));
-    for (int i = 0; i < 6; ++i)
-      sends.push_back(r.Post(Operation::kSend, messages[i], r.next(), i / 2));
+    for (int i = 0; i < 6; ++i) sends.push_back(r.group.Send(messages[i], r.next(), i / 2));
     for (const int i : {4, 5, 2, 0, 3, 1}) {
       std::vector<int> got(counts[i]);
       ASSERT_OK(r.Receive(got, r.previous(), i / 2));
       EXPECT_TRUE(got == Sequence(counts[i], r.previous() + i)) << "message " << i;
     }
-    for (const auto& send : sends) EXPECT_OK(r.Wait(send));
+    for (const auto& send : sends) EXPECT_OK(send.Wait());
   });
 }
 
@@ -229,9 +216,9 @@ TEST_P(CommunicatorTest, AnySourceReportsTheSender) {
     std::set<int> senders;
     for (int i = 0; i < r.size; ++i) {
       int value = -1;
-      const auto receive = r.Post(Operation::kReceive, {&value, 1}, kAnySource);
-      ASSERT_OK(r.Wait(receive));
-      EXPECT_EQ(receive->peer, value);
+      const auto receive = r.group.Receive({&value, 1}, kAnySource);
+      ASSERT_OK(receive.Wait());
+      EXPECT_EQ(receive.source(), value);
       senders.insert(value);
     }
     EXPECT_EQ(senders.size(), r.size);
@@ -266,15 +253,88 @@ TEST_P(CommunicatorTest, RanksThatAllSendLargeMessagesFirstDoNotDeadlock) {
   });
 }
 
+TEST_P(CommunicatorTest, EveryRankOfACycleOfSendersIsFreed) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    // With two large sends each, and then with one rank that does not wait for its own.
+    for (const bool waits : {true, r.rank > 0}) {
+      const std::vector<int> message = Sequence(50'000, r.rank);
+      const std::vector sends = {r.group.Send(message, r.next()),
+                                 r.group.Send(message, r.previous(), 1)};
+      if (waits) ASSERT_OK(sends[0].Wait());
+      ASSERT_OK(r.Run(Barrier()));
+      std::vector<int> got(message.size());
+      for (const int tag : {0, 1}) {
+        const int source = tag == 0 ? r.previous() : r.next();
+        ASSERT_OK(r.Receive(got, source, tag));
+        EXPECT_TRUE(got == Sequence(message.size(), source));
+      }
+      for (const Work& send : sends) ASSERT_OK(send.Wait());
+    }
+  });
+}
+
+TEST_P(CommunicatorTest, SmallSendEndsBehindALargeOneThatWaitsForItsReceive) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    std::vector<int> large(2 << 20, r.rank == 0 ? 5 : 0);
+    std::vector<int> small(4, r.rank == 0 ? 6 : 0);
+    const Work send = r.rank == 0 ? r.group.Send(large, r.size - 1) : Work::Finished({});
+    if (r.rank == 0) ASSERT_OK(r.Send(small, r.size - 1));
+    ASSERT_OK(r.Run(Barrier()));
+    if (r.last() && r.size > 1) {
+      ASSERT_OK(r.Receive(large, 0));
+      ASSERT_OK(r.Receive(small, 0));
+      EXPECT_EQ(std::ranges::count(large, 5), large.size());
+      EXPECT_THAT(small, Each(6));
+    }
+    EXPECT_OK(send.Wait());
+  });
+}
+
+TEST_P(CommunicatorTest, MessagesAreWholeEitherSideOfEveryThreshold) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    for (const size_t edge : {1, 32, 64, 2048, 32 << 10, 64 << 10, 448 << 10}) {
+      for (const size_t bytes : {edge - 1, edge, edge + 1}) {
+        std::vector<uint8_t> message(bytes);
+        for (size_t i = 0; i < bytes; ++i) message[i] = i % 251;
+        // With room to spare, which must stay as it is.
+        std::vector<uint8_t> got(bytes + bytes % 2, 255);
+        const Work send = r.group.Send(message, r.next());
+        ASSERT_OK(r.group.Receive(got, r.previous(), 0, {.allow_shorter = true}).Wait());
+        ASSERT_OK(send.Wait());
+        message.resize(got.size(), 255);
+        ASSERT_TRUE(got == message) << bytes;
+      }
+    }
+  });
+}
+
+TEST_P(CommunicatorTest, ShorterMessageMustStillSuitTheDType) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    const std::vector<int> message(2, 1);
+    std::vector<uint8_t> bytes(9);
+    std::vector<float> floats(9);
+    for (int i = 0; i < 2 && r.rank == 0; ++i) r.Send(message, r.size - 1).IgnoreError();
+    if (r.last()) {
+      EXPECT_OK(r.group.Receive(bytes, 0, 0, {.allow_shorter = true}).Wait());
+      EXPECT_THAT(r.group.Receive(floats, 0, 0, {.allow_shorter = true}).Wait(),
+                  IsFailure(Failure::Kind::kDisagreement,
+                            r.size > 1 ? std::vector{0, r.rank} : std::vector{0}));
+    }
+    EXPECT_THAT(r.Run(Barrier()), FailsWith("disagree"));
+  });
+}
+
 TEST_P(CommunicatorTest, MessagesProgressWithNobodyWaiting) {
   OnEveryRank(GetParam(), [](const Rank& r) {
     const std::vector<int> message = Sequence(400'000, r.rank);
     std::vector<int> got(message.size());
-    const auto receive = r.Post(Operation::kReceive, got, r.previous());
-    const auto send = r.Post(Operation::kSend, message, r.next());
-    ASSERT_OK(receive->Await(Deadline::After(kTestTimeout)));
-    ASSERT_OK(send->Await(Deadline::After(kTestTimeout)));
-    EXPECT_OK(receive->status());
+    const auto receive = r.group.Receive(got, r.previous());
+    const auto send = r.group.Send(message, r.next());
+    // Unlike done() and OnDone, this does nothing for them.
+    const auto ended = std::make_shared<std::atomic<int>>(0);
+    for (const Work& work : {receive, send}) work.ReleaseWhenDone([ended] { ++*ended; });
+    while (*ended < 2) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    EXPECT_OK(receive.Wait());
     EXPECT_TRUE(got == Sequence(message.size(), r.previous()));
   });
 }

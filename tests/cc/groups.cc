@@ -1,5 +1,9 @@
 #include "tests/cc/groups.h"
 
+#include <cstdlib>
+#include <ctime>
+#include <numeric>
+
 #include "rendezvous/file_store.h"
 
 namespace shoal::testing {
@@ -12,21 +16,73 @@ void RunRanks(int size, const std::function<void(int)>& body) {
 #endif
 }
 
-std::unique_ptr<ProcessGroup> JoinGroup(const std::string& path, int rank, int size) {
+Placing Placing::OneMachine(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return {std::to_string(size) + "Ranks", {{ranks}}};
+}
+
+int Placing::size() const {
+  size_t size = 0;
+  for (const std::vector<int>& ranks : overrides.machines) size += ranks.size();
+  return static_cast<int>(size);
+}
+
+namespace {
+
+// Before any thread runs: no test listens beyond loopback.
+[[maybe_unused]] const int kLoopbackOnly = setenv("GLOO_SOCKET_IFNAME", "lo", 1);
+
+std::unique_ptr<ProcessGroup> JoinWith(const std::string& path, int rank, int size,
+                                       const Placing& placing) {
   const auto store = FileStore::Open(path, size);
   EXPECT_OK(store);
   if (!store.ok()) return nullptr;
-  auto group = ProcessGroup::Create(**store, rank, size, {.timeout = kTestTimeout});
+  auto group = ProcessGroup::Create(**store, rank, size,
+                                    {.timeout = kTestTimeout, .network = placing.network},
+                                    placing.overrides);
   EXPECT_OK(group);
   return std::move(group).value_or(nullptr);
 }
 
+void RunWith(int size, const Placing& placing, const std::function<void(ProcessGroup&)>& body,
+             const std::set<int>& killed) {
+  const auto run = [&, path = FreshPath()](int rank) {
+    if (const auto group = JoinWith(path, rank, size, placing)) body(*group);
+  };
+  if (placing.threads) return RunThreads(size, run);
+  killed.empty() ? RunRanks(size, run) : RunProcesses(size, run, killed);
+}
+
+}  // namespace
+
+std::unique_ptr<ProcessGroup> JoinGroup(const std::string& path, int rank, int size) {
+  return JoinWith(path, rank, size, {});
+}
+
+std::unique_ptr<ProcessGroup> JoinGroup(const std::string& path, int rank, const Placing& placing) {
+  return JoinWith(path, rank, placing.size(), placing);
+}
+
 void RunGroup(int size, const std::function<void(ProcessGroup&)>& body,
               const std::set<int>& killed) {
-  const auto run = [&, path = FreshPath()](int rank) {
-    if (const auto group = JoinGroup(path, rank, size)) body(*group);
+  RunWith(size, {}, body, killed);
+}
+
+void RunPlacing(const Placing& placing, const std::function<void(ProcessGroup&)>& body,
+                const std::set<int>& killed) {
+  RunWith(placing.size(), placing, body, killed);
+}
+
+double CpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
+
+::testing::Matcher<absl::Status> IsFailure(Failure::Kind kind, const std::vector<int>& ranks) {
+  const auto summary = [](const absl::Status& status) {
+    const std::optional<Failure> failure = Failure::Of(status);
+    return failure ? std::pair(std::string(NameOf(failure->kind)), failure->ranks)
+                   : std::pair(std::string("none"), std::vector<int>());
   };
-  killed.empty() ? RunRanks(size, run) : RunProcesses(size, run, killed);
+  return ::testing::ResultOf(summary, std::pair(std::string(NameOf(kind)), ranks));
 }
 
 }  // namespace shoal::testing

@@ -13,7 +13,7 @@
 
 #include "base/settings.h"
 #include "collectives/gloo/gloo_network.h"
-#include "collectives/hierarchical/hierarchical_communicator.h"
+#include "collectives/hierarchical/tuning.h"
 #include "collectives/reduce/reduce.h"
 #include "rendezvous/file_store.h"
 #include "tests/cc/cases.h"
@@ -26,15 +26,9 @@ namespace {
 using Machines = std::vector<std::vector<int>>;
 
 Placing Across(const std::string& name, const Machines& machines, bool rank_order = false) {
-  setenv("GLOO_SOCKET_IFNAME", "lo", 1);
-  int size = 0;
-  for (const auto& ranks : machines) size += ranks.size();
-  return {name, size, [=](Store& store, Rendezvous& rendezvous) {
-            return CreateHierarchicalCommunicator(
-                store, rendezvous, machines, ConnectGloo,
-                hierarchical::Tuning{
-                    .block_bytes = 4096, .eager_bytes = 256, .rank_order = rank_order});
-          }};
+  const hierarchical::Tuning tuning = {
+      .block_bytes = 4096, .eager_bytes = 256, .rank_order = rank_order};
+  return {name, {.machines = machines, .hierarchical_tuning = tuning}, ConnectGloo};
 }
 
 // The suite expects the bits of a sum in rank order. Partial sums give those where only the first
@@ -52,7 +46,6 @@ void Join(const std::string& placement, const std::function<void(int)>& prepare,
           NetworkFactory network = ConnectGloo, const std::set<int>& killed = {}) {
   const int size = placement.size();
   const auto run = [&, path = FreshPath()](int rank) {
-    setenv("GLOO_SOCKET_IFNAME", "lo", 1);
     setenv("SHOAL_MACHINE", placement.substr(rank, 1).c_str(), 1);
     if (prepare) prepare(rank);
     const auto store = FileStore::Open(path, size);
@@ -195,6 +188,37 @@ TEST(AcrossMachines, ARankThatLeftFailsOnlyTheCallsThatItMissed) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     EXPECT_THAT(group.Run(Barrier()), FailsWith("rank 3 has exited"));
   });
+}
+
+TEST(AcrossMachines, NeighboursMessagesGoThroughSharedMemory) {
+  RunAcross("aab", [](ProcessGroup& group) {
+    std::vector<int> message(100'000);
+    for (const int peer : {1, 2}) {
+      if (group.rank() == 0) ASSERT_OK(group.Send(message, peer).Wait());
+      if (group.rank() == peer) ASSERT_OK(group.Receive(message, 0).Wait());
+    }
+    if (group.rank() == 0) return;
+    EXPECT_EQ(group.traffic().at(0).route, group.rank() == 1 ? Route::kStaged : Route::kGloo);
+  });
+}
+
+TEST(AcrossMachines, ARankThatDiesWhileGlooConnectsIsNamed) {
+  // Before it has published its address, and after: then Gloo waits for its connection.
+  const NetworkFactory at_once = [](auto& addresses, int rank, int size, Duration timeout) {
+    if (rank == 1) raise(SIGKILL);
+    return ConnectGloo(addresses, rank, size, timeout);
+  };
+  const NetworkFactory stuck = [](auto& addresses, int rank, int size, Duration timeout) {
+    std::this_thread::sleep_for(rank == 1 ? std::chrono::milliseconds(50) : kTestTimeout);
+    if (rank == 1) raise(SIGKILL);
+    return ConnectGloo(addresses, rank, size, timeout);
+  };
+  for (const NetworkFactory network : {at_once, stuck}) {
+    const auto body = [](auto& group) {
+      EXPECT_THAT(group.status(), IsFailure(Failure::Kind::kDied, {1}));
+    };
+    Join("aba", {}, body, network, {1});
+  }
 }
 
 TEST(Routing, OneMachineNeverConnects) {

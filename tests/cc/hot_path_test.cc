@@ -5,8 +5,10 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <fstream>
+#include <list>
 #include <thread>
 
 #include "tests/cc/cases.h"
@@ -44,32 +46,51 @@ TEST(HotPath, BlockingCallAllocatesNothing) {
   });
 }
 
-// A rank alone is one whose peers always keep up. The filter kills it at any system call but exit.
-TEST(HotPath, BlockingCallMakesNoSystemCall) {
-  RunProcesses(1, [](int) {
-    const auto group = JoinGroup(FreshPath(), 0, 1);
-    ASSERT_NE(group, nullptr);
-    const Case c({Operation::kAllReduce, 400'000}, 0, 1);
-    ASSERT_OK(group->Run(c.collective()));
-    std::array<sock_filter, 4> only_exit = {{
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
-    }};
-    const sock_fprog program = {only_exit.size(), only_exit.data()};
-    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
-    bool ok = true;
-    for (int i = 0; i < 100; ++i) ok &= group->Run(c.collective()).ok();
-    syscall(SYS_exit_group, ok ? 0 : 1);  // AddressSanitizer adds a system call to _exit.
-  });
+volatile sig_atomic_t system_calls = 0;
+
+// From now on this thread's system calls are counted, and do nothing. sched_yield is let through,
+// as ranks that outnumber the cores are meant to call it.
+void CountSystemCalls() {
+  struct sigaction action = {};
+  action.sa_handler = [](int) { system_calls = system_calls + 1; };
+  ASSERT_EQ(sigaction(SIGSYS, &action, nullptr), 0);
+  std::array<sock_filter, 6> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 3, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_rt_sigreturn, 2, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sched_yield, 1, 0),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program = {filter.size(), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
 
-double CpuSeconds() {
-  timespec time = {};
-  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &time);
-  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
+// A peer that is descheduled makes a rank sleep. So each call is made until both have kept up.
+TEST(HotPath, BlockingCallMakesNoSystemCallWhilePeersKeepUp) {
+  RunProcesses(2, [path = FreshPath()](int rank) {
+    const auto group = JoinGroup(path, rank, 2);
+    ASSERT_NE(group, nullptr);
+    std::list<Case> cases;
+    for (const Operation operation : kCollectives) {
+      for (const size_t count : {2, 1000, 40'000})
+        cases.emplace_back(CaseSpec{operation, count}, rank, 2);
+    }
+    CountSystemCalls();
+    int status = 0;
+    for (const Case& c : cases) {
+      int made = 1;
+      for (int tries = 0; tries < 3000 && made > 0 && status == 0; ++tries) {
+        system_calls = 0;
+        if (!group->Run(c.collective()).ok()) status = 1;
+        made = system_calls;
+        if (!group->Run(AllReduce({&made, 1})).ok()) status = 1;
+      }
+      if (made > 0) status = 2;
+    }
+    syscall(SYS_exit_group, status);  // AddressSanitizer adds a system call to _exit.
+  });
 }
 
 // The bound is five times the promise, and a tenth of what polling would take.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "allocator/allocator.h"
+#include "rendezvous/file_store.h"
 #include "stream/stream.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/groups.h"
@@ -158,6 +159,23 @@ TEST(ProcessGroup, MonitoredBarrierNamesEveryLateRank) {
     EXPECT_THAT(group.MonitoredBarrier(milliseconds(50), &late),
                 FailsWith("rank 0, rank 2, rank 3"));
     EXPECT_EQ(late, std::vector({0, 2, 3}));
+    EXPECT_THAT(group.failure(), IsFailure(Failure::Kind::kTimeout, late));
+  });
+}
+
+TEST(ProcessGroup, MonitoredBarrierMayLeaveItsTimeoutToRankZero) {
+  RunGroup(2, [](ProcessGroup& group) {
+    if (group.rank() == 0) std::this_thread::sleep_for(milliseconds(100));
+    const Duration timeout = group.rank() == 0 ? kTestTimeout : milliseconds(1);
+    EXPECT_OK(group.MonitoredBarrier(timeout, nullptr, BarrierMonitor::kRankZero));
+  });
+}
+
+TEST(ProcessGroup, FailureHasGlobalRanks) {
+  RunRanks(2, [path = FreshPath()](int rank) {
+    const auto store = FileStore::Open(path, 2).value();
+    const auto group = ProcessGroup::Create(*store, rank, 2, {.global_ranks = {8, 5}}).value();
+    if (rank == 0) EXPECT_THAT(group->Run(Barrier()), IsFailure(Failure::Kind::kLeft, {5}));
   });
 }
 

@@ -1,10 +1,9 @@
 #include <sys/mman.h>
 
-#include <numeric>
 #include <vector>
 
 #include "allocator/allocator.h"
-#include "collectives/shm/shm_communicator.h"
+#include "collectives/shm/tuning.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/conformance.h"
 #include "tests/cc/groups.h"
@@ -15,15 +14,12 @@ namespace {
 using ::testing::Each;
 
 Placing OneMachine(int size) {
-  return {std::to_string(size) + "Ranks", size, [size](Store&, Rendezvous& rendezvous) {
-            std::vector<int> members(size);
-            std::iota(members.begin(), members.end(), 0);
-            return CreateShmCommunicator(rendezvous, members,
-                                         shm::Tuning{.step_bytes = 1024,
-                                                     .slice_from_bytes = 256,
-                                                     .in_place_from_bytes = 64,
-                                                     .stream_from_bytes = 2048});
-          }};
+  Placing placing = Placing::OneMachine(size);
+  placing.overrides.shm_tuning = {.step_bytes = 1024,
+                                  .slice_from_bytes = 256,
+                                  .zero_copy_from_bytes = 64,
+                                  .stream_from_bytes = 2048};
+  return placing;
 }
 
 INSTANTIATE_TEST_SUITE_P(SharedMemory, CommunicatorTest,
@@ -40,11 +36,11 @@ uint64_t CallsBy(const ProcessGroup& group, Route route) {
 TEST(SharedMemory, IsRightEitherSideOfEveryRealThreshold) {
   for (const int size : {2, 3}) {
     std::set<size_t> thresholds;
-    for (const bool crowded : {false, true}) {
-      const shm::Tuning tuning = shm::Tuning::For(size, crowded);
+    for (const bool oversubscribed : {false, true}) {
+      const shm::Tuning tuning = shm::Tuning::For(size, oversubscribed);
       thresholds.insert({tuning.step_bytes, tuning.PartBytes(size), tuning.PartBytes(size) * size,
-                         tuning.slice_from_bytes, tuning.in_place_from_bytes,
-                         tuning.all_reduce_in_place_from_bytes});
+                         tuning.slice_from_bytes, tuning.zero_copy_from_bytes,
+                         tuning.all_reduce_zero_copy_from_bytes});
     }
     RunGroup(size, [&](ProcessGroup& group) {
       uint32_t seed = 0;

@@ -1,6 +1,7 @@
-// Groups of random sizes make random calls, until a rank is killed at a random moment. Every result
-// and every error is checked. A round's seed fixes all that its ranks do, though not how the
-// kernel schedules them. SOAK_SEED is the first round's seed, and SOAK_ROUNDS their number.
+// Groups of random sizes make random calls, on one machine or several, until a rank is killed or
+// cut off at a random moment. Every result and every error is checked. A round's seed fixes all
+// that its ranks do, though not how the kernel schedules them. SOAK_SEED is the first round's seed,
+// and SOAK_ROUNDS their number.
 
 #include <sys/mman.h>
 
@@ -16,9 +17,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/gloo/gloo_network.h"
 #include "collectives/signature.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/groups.h"
+#include "tests/cc/memory_network.h"
 
 namespace shoal::testing {
 namespace {
@@ -48,21 +51,40 @@ struct Totals {
   std::atomic<uint64_t> messages;
 };
 
+#ifdef __SANITIZE_THREAD__
+constexpr bool kRanksAreThreads = true;
+#else
+constexpr bool kRanksAreThreads = false;
+#endif
+
 struct Round {
   explicit Round(uint64_t seed) : seed(seed) {
     Dice dice(seed);
     size = 2 + static_cast<int>(dice.Below(dice.OneIn(8) ? 6 : 3));
     bursts = dice.Below(1800);
     if (!dice.OneIn(8)) victim = dice.Below(size);
-#ifdef __SANITIZE_THREAD__
-    victim.reset();  // Ranks are threads.
-#endif
+    placing = Placing::OneMachine(size);
+    if (seed % 2 == 0) {
+      // Sums are in rank order, as the cases expect, if only the first machine has several ranks.
+      auto& machines = placing.overrides.machines;
+      machines[0].resize(1 + dice.Below(size - 1));
+      for (int rank = machines[0].size(); rank < size; ++rank) machines.push_back({rank});
+      placing.threads = kRanksAreThreads || seed % 4 == 0;
+      placing.network = placing.threads ? ConnectInMemory : ConnectGloo;
+      bursts /= 8;
+    }
+    if (placing.threads) {
+      cut = victim.has_value();
+    }
+    if (placing.threads || kRanksAreThreads) victim.reset();
   }
 
   uint64_t seed;
   int size;
   uint32_t bursts;  // After these, the round ends or the victim's clock starts.
   std::optional<int> victim;
+  bool cut = false;  // Whether the last rank is cut off instead.
+  Placing placing;
 };
 
 void DieAfter(uint32_t nanoseconds) {
@@ -84,8 +106,13 @@ class Soaker {
         own_(MixBits(round.seed) + group.rank()) {}
 
   void Run(Totals& totals) {
-    for (uint32_t burst = 0; !over_ && (round_.victim || burst < round_.bursts); ++burst) {
+    for (uint32_t burst = 0; !over_ && (round_.victim || round_.cut || burst < round_.bursts);
+         ++burst) {
       if (burst == round_.bursts && round_.victim == group_.rank()) DieAfter(own_.Spread(23));
+      if (burst == round_.bursts && round_.cut && group_.rank() == group_.size() - 1) {
+        CutOff(group_.rank());
+        group_.SetTimeout(std::chrono::milliseconds(20));
+      }
       Burst();
     }
     if (group_.rank() != (round_.victim == 0 ? 1 : 0)) return;
@@ -157,11 +184,15 @@ class Soaker {
     if (own_.OneIn(200)) std::this_thread::sleep_for(std::chrono::microseconds(own_.Spread(12)));
   }
 
-  // The one error that may happen is the victim's death.
+  // The one error that may happen is the victim's death, or the cut's timeout.
   bool Succeeded(const Work& work) {
     const absl::Status status = work.Wait();
     if (status.ok()) return true;
-    EXPECT_THAT(status, FailsWith(absl::StrCat("rank ", round_.victim.value_or(-1), " has died")));
+    if (round_.cut) {
+      EXPECT_THAT(status, FailsWith("timed out (the timeout is 20ms)"));
+    } else {
+      EXPECT_THAT(status, IsFailure(Failure::Kind::kDied, {round_.victim.value_or(-1)}));
+    }
     over_ = true;
     return false;
   }
@@ -195,17 +226,20 @@ TEST(Soak, EveryResultIsRightAndEveryDeathIsNamed) {
   const uint64_t first = Setting("SOAK_SEED", 1);
   const uint64_t rounds = Setting("SOAK_ROUNDS", 20);
   uint64_t kills = 0;
+  uint64_t cuts = 0;
   for (uint64_t seed = first; seed < first + rounds; ++seed) {
     const Round round(seed);
-    RunGroup(
-        round.size, [&](ProcessGroup& group) { Soaker(group, round).Run(totals); },
+    RunPlacing(
+        round.placing, [&](ProcessGroup& group) { Soaker(group, round).Run(totals); },
         round.victim ? std::set{*round.victim} : std::set<int>());
     ASSERT_FALSE(HasFailure()) << "Repeat it with: make soak SEED=" << seed << " ROUNDS=1";
     kills += round.victim.has_value();
+    cuts += round.cut;
   }
   std::puts(absl::StrCat(rounds, " groups from seed ", first, ": ", totals.collectives.load(),
                          " collectives (", totals.in_place.load(), " read in place), ",
-                         totals.messages.load(), " exchanges of messages, ", kills, " kills")
+                         totals.messages.load(), " exchanges of messages, ", kills, " kills, ",
+                         cuts, " cuts")
                 .c_str());
 }
 

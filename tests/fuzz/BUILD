@@ -20,7 +20,7 @@ shoal_fuzzer(
 shoal_fuzzer(
     name = "messages_fuzzer",
     deps = [
-        "//collectives/shm:arena",
+        "//collectives/group:group_segment",
         "//rendezvous",
         "//rendezvous:machines",
         "//rendezvous:messages",

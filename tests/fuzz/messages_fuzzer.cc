@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/strings/match.h"
-#include "collectives/shm/arena.h"
+#include "collectives/group/group_segment.h"
 #include "rendezvous/machines.h"
 #include "rendezvous/messages.h"
 #include "rendezvous/rendezvous.h"
@@ -81,7 +81,8 @@ void CheckJoin(absl::string_view script) {
   const auto machines = FindMachines(*rendezvous);
   if (!machines.ok()) return Require(absl::IsDataLoss(machines.status()));
   Require(machines->front().ranks.front() == 0);
-  const absl::Status status = shm::Arena::Create(*rendezvous, machines->front().ranks).status();
+  const absl::Status status =
+      shm::GroupSegment::Create(*rendezvous, machines->front().ranks).status();
   Require(status.ok() || absl::StrContains(status.message(), "rank 1 wrote a damaged message"));
 }
 

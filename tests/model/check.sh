@@ -1,14 +1,14 @@
 #!/bin/bash
-# Checks every state of lockstep.pml, and then that each planted fault is caught.
+# Checks every state of each model, and then that each planted fault is caught.
 set -euo pipefail
-model=$(realpath "$(dirname "$0")/lockstep.pml")
+models=$(realpath "$(dirname "$0")")
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 cd "$folder"
 
-# check NAME OPTIMISATION EXPECTED: the verifier, built with NAME defined, must print EXPECTED.
+# check NAME OPTIMISATION EXPECTED [NAME]: the verifier, built with the names defined, must print EXPECTED.
 check() {
-  spin "-D$1" -a "$model" >report
+  spin "-D$1" "-D${4:-NOTHING_ELSE}" -a "$model" >report
   cc -w "$2" -DSAFETY -DNOREDUCE -DNOFAIR -o verifier pan.c
   ./verifier -n -m10000 -w24 >report
   if ! grep -q "$3" report || grep -q "depth too small\|out of memory" report; then
@@ -19,9 +19,19 @@ check() {
   echo "$1: $3 ($(awk '/states, stored/ { print $1 }' report) states)"
 }
 
-check AS_BUILT -O1 "errors: 0"
-for fault in RING_WITHOUT_FENCE ARM_AFTER_LOOKING FAIL_WITHOUT_RINGING NO_WATCH; do
+model=$models/lockstep.pml
+check THREE_RANKS -O1 "errors: 0"
+check TWO_RANKS -O0 "errors: 0"
+check READ_OWN_DATA -O0 "assertion violated.*data" TWO_RANKS
+for fault in NOTIFY_WITHOUT_FENCE ARM_AFTER_LOOKING FAIL_WITHOUT_NOTIFYING NO_WATCH; do
   check $fault -O0 "pan:1: invalid end state"
 done
 check ONE_SLOT -O0 "assertion violated.*data"
 check NO_SECOND_LOOK -O0 "assertion violated excused"
+
+model=$models/messages.pml
+check MESSAGES -O0 "errors: 0"
+for fault in NO_PROBE NO_WAY_BACK NO_CONFIRMATION; do
+  check $fault -O0 "pan:1: invalid end state"
+done
+check DATA_WITHOUT_ACCEPT -O0 "assertion violated accepted"

@@ -1,6 +1,6 @@
-/* Lockstep (collectives/shm/lockstep.cc), Bell (base/bell.h) and Arena::Fail, with one step of the
- * model for each access to shared memory. Any rank may die, or give up (a timeout, Ctrl-C), at any
- * point. Spin shows that:
+/* Lockstep (collectives/shm/lockstep.cc), EventCount (base/event_count.h) and FailureDetector::Fail,
+ * with one step of the model for each access to shared memory. Any rank may die, or give up (a
+ * timeout, Ctrl-C), at any point. With TWO_RANKS, the ranks trade their data areas. Spin shows:
  *
  *   - no rank waits for ever, and no wake-up is lost (an invalid end state)
  *   - a slot holds its step's data whenever it is read
@@ -13,8 +13,13 @@
  * Defining one of the names in `#ifdef` below plants a fault. check.sh tries each.
  */
 
+#ifdef TWO_RANKS
+#define RANKS 2
+#else
 #define RANKS 3
-#define STEPS 3 /* The third uses the first one's slot and bell again. */
+#endif
+#define LAST (RANKS - 1)
+#define STEPS 3 /* The third uses the first one's slot and event again. */
 #define ARMED 1
 #define NOBODY RANKS
 
@@ -24,16 +29,28 @@
 #define SLOT(rank, step) (2 * (rank) + (step) % 2)
 #endif
 
+#ifdef TWO_RANKS
+#define DATA(rank, step) data[((rank) + (step)) % 2]
+#else
+#define DATA(rank, step) data[SLOT(rank, step)]
+#endif
+
+#ifdef READ_OWN_DATA
+#define READS(peer) true
+#else
+#define READS(peer) (peer != me)
+#endif
+
 /* Shared memory. */
 byte number[2 * RANKS];
 byte data[2 * RANKS];
-byte bell[2];
+byte event[2];
 bool failed;
-bool gone[RANKS]; /* It has left, or its seat is free. */
+bool gone[RANKS]; /* It has left, or its lock is free. */
 
 /* The processors and the kernel. */
 byte buffered[RANKS]; /* A step number that peers can't see yet, or 0. */
-byte asleep[RANKS];   /* 1 + the bell, or 0. */
+byte asleep[RANKS];   /* 1 + the event, or 0. */
 
 /* What has befallen the job: at most one death, or one rank that gives up. */
 byte victim = NOBODY;
@@ -54,21 +71,21 @@ inline futex_wake(which) {
   }
 }
 
-inline ring(which) {
-#ifndef RING_WITHOUT_FENCE
+inline notify(which) {
+#ifndef NOTIFY_WITHOUT_FENCE
   d_step { fence(me) }
 #endif
   if
-  :: bell[which] & ARMED -> bell[which] = (bell[which] | ARMED) + 1; futex_wake(which)
+  :: event[which] & ARMED -> event[which] = (event[which] | ARMED) + 1; futex_wake(which)
   :: else
   fi
 }
 
 inline fail() {
   if
-  :: d_step { !failed -> assert(excused); failed = true; absent = false; ticket = 0 }
-#ifndef FAIL_WITHOUT_RINGING
-     ring(0); ring(1)
+  :: d_step { !failed -> assert(excused); failed = true; absent = false; key = 0 }
+#ifndef FAIL_WITHOUT_NOTIFYING
+     notify(0); notify(1)
 #endif
   :: else
   fi
@@ -79,20 +96,20 @@ inline fail() {
 #define ARRIVED(turn) (number[SLOT((me + turn) % RANKS, step)] >= step)
 inline look_for_all() {
   if
-  :: ARRIVED(1) -> complete = ARRIVED(2)
+  :: ARRIVED(1) -> complete = ARRIVED(LAST)
   :: else
   fi
 }
 
 inline arm() {
-  d_step { fence(me); bell[step % 2] = bell[step % 2] | ARMED; ticket = bell[step % 2] }
+  d_step { fence(me); event[step % 2] = event[step % 2] | ARMED; key = event[step % 2] }
 }
 
 inline find_absent_rank() {
 #ifndef NO_WATCH
-  absent = gone[0] || gone[1] || gone[2];
+  absent = gone[0] || gone[1] || gone[LAST];
 #endif
-  ticket = 0
+  key = 0
 }
 
 inline sleep_until_complete() {
@@ -107,7 +124,7 @@ inline sleep_until_complete() {
      saw_failure = failed;
      look_for_all();
      if
-     :: d_step { complete -> ticket = 0; absent = false; saw_failure = false } break
+     :: d_step { complete -> key = 0; absent = false; saw_failure = false } break
      :: !complete && saw_failure -> goto leave
      :: !complete && !saw_failure && absent -> fail()
      :: else
@@ -117,8 +134,8 @@ inline sleep_until_complete() {
 #endif
      if
      :: d_step { !troubled -> troubled = true; excused = true } fail()
-     :: d_step { gone[0] || gone[1] || gone[2] -> find_absent_rank() } /* The timer, by chance. */
-     :: d_step { asleep[me] = (bell[step % 2] == ticket -> 1 + step % 2 : 0); ticket = 0 }
+     :: d_step { gone[0] || gone[1] || gone[LAST] -> find_absent_rank() } /* The timer, by chance. */
+     :: d_step { asleep[me] = (event[step % 2] == key -> 1 + step % 2 : 0); key = 0 }
         if
         :: !asleep[me]
         :: d_step {
@@ -131,19 +148,19 @@ inline sleep_until_complete() {
 }
 
 active [RANKS] proctype Rank() {
-  byte me = _pid, step = 1, peer, ticket;
+  byte me = _pid, step = 1, peer, key;
   bool complete, absent, saw_failure, timer_spent;
   {
     do
-    :: d_step { step <= STEPS -> data[SLOT(me, step)] = step; buffered[me] = step }
+    :: d_step { step <= STEPS -> DATA(me, step) = step; buffered[me] = step }
        look_for_all(); /* Polling for longer is the same as looking later. */
        if
        :: complete
        :: else -> sleep_until_complete()
        fi;
-       ring(step % 2);
+       notify(step % 2);
        d_step {
-         for (peer : 0 .. RANKS - 1) { assert(data[SLOT(peer, step)] == step) }
+         for (peer : 0 .. RANKS - 1) { assert(!READS(peer) || DATA(peer, step) == step) }
          peer = 0; complete = false; timer_spent = false; step++
        }
     :: else -> break
@@ -153,7 +170,7 @@ leave:
   } unless { d_step { victim == me -> excused = excused || step <= STEPS } }
   d_step {
     fence(me); asleep[me] = 0; gone[me] = true;
-    step = 0; ticket = 0; complete = false; absent = false; saw_failure = false; timer_spent = false
+    step = 0; key = 0; complete = false; absent = false; saw_failure = false; timer_spent = false
   }
 }
 
@@ -162,10 +179,10 @@ end:
   do
   :: d_step { buffered[0] -> fence(0) }
   :: d_step { buffered[1] -> fence(1) }
-  :: d_step { buffered[2] -> fence(2) }
+  :: d_step { buffered[LAST] -> fence(LAST) }
   /* The ranks are alike, so rank 0 stands for each. A job that is stuck must not be saved by it. */
   :: d_step { !troubled && !asleep[0] && !gone[0] -> troubled = true; victim = 0 }
-  :: d_step { !troubled && asleep[0] && (!gone[1] && !asleep[1] || !gone[2] && !asleep[2]) ->
+  :: d_step { !troubled && asleep[0] && (!gone[1] && !asleep[1] || !gone[LAST] && !asleep[LAST]) ->
        troubled = true; victim = 0
      }
   od

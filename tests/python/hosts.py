@@ -46,7 +46,8 @@ def _ip(namespace, *commands):
 class Hosts:
     """A context manager. `separate` says whether the hosts are namespaces."""
 
-    def __init__(self, count, separate=True):
+    def __init__(self, count, separate=True, interfaces=1):
+        self._interfaces = [f"eth{index}" for index in range(interfaces)]
         self._switch = None
         self._namespaces = []
         try:
@@ -60,17 +61,19 @@ class Hosts:
         for host in range(count):
             self._namespaces.append(_new_namespace())
             path = f"/proc/{os.getpid()}/fd/{self._namespaces[host]}"
-            _ip(
-                self._switch,
-                f"link add port{host} type veth peer name eth0 netns {path}",
-                f"link set port{host} master switch up",
-            )
-            _ip(
-                self._namespaces[host],
-                f"address add {self.address(host)}/24 dev eth0",
-                "link set eth0 up",
-                "link set lo up",
-            )
+            for index, name in enumerate(self._interfaces):
+                port = f"port{host}-{index}"
+                _ip(
+                    self._switch,
+                    f"link add {port} type veth peer name {name} netns {path}",
+                    f"link set {port} master switch up",
+                )
+                _ip(
+                    self._namespaces[host],
+                    f"address add {self.address(host, index)}/27 dev {name}",
+                    f"link set {name} up",
+                    "link set lo up",
+                )
 
     def __enter__(self):
         return self
@@ -79,8 +82,8 @@ class Hosts:
         for namespace in [*self._namespaces, self._switch] if self.separate else []:
             os.close(namespace)
 
-    def address(self, host):
-        return f"192.0.2.{host + 1}" if self.separate else "127.0.0.1"
+    def address(self, host, interface=0):
+        return f"192.0.2.{32 * interface + host + 1}" if self.separate else "127.0.0.1"
 
     def enter(self, host):
         """Moves this process, which was just forked, to `host`."""
@@ -88,17 +91,19 @@ class Hosts:
             _check(_libc.setns(self._namespaces[host], _CLONE_NEWNET))
         else:
             os.environ["SHOAL_MACHINE"] = str(host)
-        os.environ["GLOO_SOCKET_IFNAME"] = "eth0" if self.separate else "lo"
+        os.environ["GLOO_SOCKET_IFNAME"] = ",".join(
+            name if self.separate else "lo" for name in self._interfaces
+        )
 
     def unplug(self, host):
         """Drops all that `host` sends or is sent, and tells nobody."""
-        _ip(self._switch, f"link set port{host} nomaster")
+        _ip(self._switch, f"link set port{host}-0 nomaster")
 
 
-def bytes_sent():
-    """By the interface of the host that this process has entered."""
+def bytes_sent(interface=0):
+    """By an interface of the host that this process has entered."""
     for line in Path("/proc/thread-self/net/dev").read_text().splitlines():
         name, _, counters = line.partition(":")
-        if name.strip() == os.environ["GLOO_SOCKET_IFNAME"]:
+        if name.strip() == os.environ["GLOO_SOCKET_IFNAME"].split(",")[interface]:
             return int(counters.split()[8])
     raise LookupError("the interface has no counters")

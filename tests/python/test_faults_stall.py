@@ -324,3 +324,25 @@ def test_destroy_needs_no_peer():
         assert "destroyed" in error_of(receive.wait)
 
     run_ranks(2, body)
+
+
+@pytest.mark.parametrize("pending", ["collective", "send"])
+def test_destroy_says_whom_its_pending_work_waits_for(pending, tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+
+    def body(rank):
+        x = torch.full((1 << 20,), float(rank))
+        if rank == 1:
+            wait_until(lambda: "destroying a group waits for rank 1 to" in log.read_text())
+        if pending == "collective":
+            work = dist.all_reduce(x, async_op=True)
+        else:
+            work = dist.isend(x, 1) if rank == 0 else dist.irecv(x, 0)
+        if rank == 0:
+            os.dup2(os.open(log, os.O_WRONLY), 2)
+            dist.destroy_process_group()
+        work.wait()
+        assert x.eq(pending == "collective").all()
+
+    run_ranks(2, body)

@@ -28,9 +28,9 @@ ALL_ALONE = (0, 1, 2)
 COUNTS = (0, 1, 1001, 70_001, 900_001)
 
 
-def run_across(placement, body, killed=(), separate=True):
+def run_across(placement, body, killed=(), **options):
     """Runs `body(rank, hosts)` on every rank of the default group."""
-    with Hosts(max(placement) + 1, separate) as hosts, tempfile.TemporaryDirectory() as folder:
+    with Hosts(max(placement) + 1, **options) as hosts, tempfile.TemporaryDirectory() as folder:
 
         def run(rank):
             hosts.enter(placement[rank])
@@ -261,6 +261,108 @@ def test_a_forked_worker_does_not_hide_a_death(tmp_path):
         assert time.monotonic() - start < 10
 
     run_across((0, 1), body, killed={1})
+
+
+def test_a_child_program_does_not_hide_a_death(tmp_path):
+    def body(rank, _hosts):
+        dist.barrier()
+        if rank == 1:
+            os.system("sleep 9 >/dev/null 2>&1 &")
+            (tmp_path / "death").write_text(str(time.monotonic()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+            dist.all_reduce(torch.ones(1 << 20))
+        assert time.monotonic() - float((tmp_path / "death").read_text()) < 5
+
+    run_across((0, 1), body, killed={1})
+
+
+def test_sockets_that_open_during_the_join_stay_open_in_a_child(tmp_path):
+    def connect(server, opened, joined):
+        while not joined.is_set() and len(opened) < 400:
+            opened += [socket.create_connection(server.getsockname()), server.accept()[0]]
+            for end in opened[-2:]:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                end.setblocking(False)
+            time.sleep(0.002)
+
+    with Hosts(2) as hosts:
+
+        def body(rank):
+            hosts.enter(rank)
+            opened, joined = [], threading.Event()
+            with socket.create_server(("127.0.0.1", 0)) as server:
+                thread = threading.Thread(target=connect, args=(server, opened, joined))
+                thread.start()
+                join(tmp_path / "store", rank, 2)
+                joined.set()
+                thread.join()
+            run_processes(1, lambda _: [end.getsockname() for end in opened])
+            dist.barrier()
+
+        run_processes(2, body)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_gloo_connects_is_named(victim, tmp_path):
+    class Fatal(dist.Store):
+        """Kills its process once it has published its address for Gloo."""
+
+        def __init__(self, store, fatal):
+            super().__init__()
+            self._store, self._fatal = store, fatal
+
+        def get(self, key):
+            return self._store.get(key)
+
+        def check(self, keys):
+            return self._store.check(keys)
+
+        def set(self, key, value):
+            self._store.set(key, value)
+            if self._fatal and "/network/0/" in key:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with Hosts(2) as hosts:
+
+        def body(rank):
+            hosts.enter(rank)
+            store = Fatal(shoal.FileStore(tmp_path / "store", 2), rank == victim)
+            start = time.monotonic()
+            with pytest.raises(dist.DistBackendError, match=f"rank {victim} (has )?died"):
+                dist.init_process_group("shoal", store=store, rank=rank, world_size=2)
+            assert time.monotonic() - start < 20
+
+        run_processes(2, body, killed={victim})
+
+
+def test_every_listed_interface_carries_its_share():
+    x = torch.ones(8 << 20)
+
+    def body(rank, hosts):
+        before = [bytes_sent(index) for index in range(2)]
+        dist.all_reduce(x)
+        assert x.eq(2).all()
+        check_messages(rank, 2)
+        dist.barrier()
+        for index in range(2):
+            assert bytes_sent(index) - before[index] > 0.4 * x.nbytes
+
+    run_across((0, 1), body, interfaces=2)
+
+
+def test_idle_groups_share_gloos_thread_and_sleep():
+    def body(_rank, _hosts):
+        groups = [dist.new_group() for _ in range(40)]
+        time.sleep(0.2)
+        before = time.process_time()
+        time.sleep(1)
+        share = time.process_time() - before
+        for group in groups:
+            dist.barrier(group)
+        return share
+
+    assert max(run_across((0, 1), body)) < 0.04
 
 
 def test_a_death_is_heard_while_a_neighbour_is_still_busy(tmp_path):

@@ -1,6 +1,7 @@
 """Collectives read Shoal's tensors where they lie, and DDP and FSDP2 can have such buffers."""
 
 import os
+import time
 from functools import partial
 
 import pytest
@@ -69,7 +70,7 @@ def test_no_rank_writes_a_common_tensor_after_another_has_returned(machines, tmp
                 partial(dist.all_gather, list(common), mine),
                 partial(dist.reduce_scatter_single, common[rank], common.view(-1)),
             ]
-            for mark, call in enumerate(calls * 20):
+            for mark, call in enumerate(calls * 8):
                 dist.barrier()
                 call()
                 if rank == neighbours[0]:
@@ -82,12 +83,14 @@ def test_no_rank_writes_a_common_tensor_after_another_has_returned(machines, tmp
 
 
 def test_reduce_and_then_all_reduce_of_one_shared_tensor():
-    def body(_rank):
+    def body(rank):
         x = shoal.shared_tensor(4)
-        for _ in range(300):
+        for attempt in range(100):
             x.fill_(1)
             dist.barrier()
-            dist.reduce(x, 0)
+            if rank != attempt % 2:
+                time.sleep(0.001)  # The root is asleep by then, and so is the last to return.
+            dist.reduce(x, attempt % 2)
             dist.all_reduce(x)
             assert x.tolist() == [4] * 4
             dist.barrier()

@@ -1,0 +1,91 @@
+#ifndef SHOAL_COLLECTIVES_GROUP_BACKOFF_H_
+#define SHOAL_COLLECTIVES_GROUP_BACKOFF_H_
+
+#include <sched.h>
+
+#include <chrono>
+
+#include "base/deadline.h"
+#include "base/thread.h"
+#include "collectives/group/group_segment.h"
+
+namespace shoal::shm {
+
+// Paces a polling loop, and says when to stop polling and sleep.
+class Backoff {
+ public:
+  // With `yields`, every pause gives the core away.
+  Backoff(const GroupSegment& segment, bool yields) : segment_(segment), yields_(yields) {}
+
+  // Lets a moment pass while waiting for `peer` (or for anyone, if negative). False once the
+  // caller should sleep instead.
+  bool Pause(int peer) {
+    if (yields_) {
+      sched_yield();
+      return !Spent();
+    }
+    if (++polls_ < kEagerPolls) return true;
+    if (polls_ % kPollsPerClockRead != 0) {
+      Relax();
+      return true;
+    }
+    // Spinning on the core that the peer needs would only delay it. So would spinning, from a
+    // background thread, on the core that this process's own computation needs.
+    const int cpu = NoteCpu(segment_);
+    if (OnBackgroundThread() ||
+        (peer >= 0 && segment_.header(peer).cpu.load(std::memory_order_relaxed) == cpu)) {
+      sched_yield();
+    }
+    return !Spent();
+  }
+
+  // Whether the next Pause may give the core away, which the caller must not do under a lock.
+  bool may_yield() const { return yields_ || polls_ + 1 >= kEagerPolls; }
+
+  // Starts afresh, after progress.
+  void Reset() { give_up_ = {}; }
+
+  // Publishes, and returns, the CPU that this rank is on. No system call.
+  static int NoteCpu(const GroupSegment& segment) {
+    const int cpu = sched_getcpu();
+    std::atomic<int32_t>& published = segment.header(segment.rank()).cpu;
+    if (published.load(std::memory_order_relaxed) != cpu) {
+      published.store(cpu, std::memory_order_relaxed);
+    }
+    return cpu;
+  }
+
+ private:
+  // A peer that keeps up answers within a few pauses, so the first polls go without.
+  static constexpr int kEagerPolls = 64;
+
+  // About 1 µs between readings of the clock.
+  static constexpr int kPollsPerClockRead = 32;
+
+  // Several times what it takes to wake a sleeper. With less, one late arrival sets ranks putting
+  // each other to sleep, call after call.
+  static constexpr Duration kPatience = std::chrono::microseconds(250);
+
+  static void Relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+  }
+
+  bool Spent() {
+    const Clock::time_point now = Clock::now();
+    if (give_up_ == Clock::time_point()) give_up_ = now + kPatience;
+    return now >= give_up_;
+  }
+
+  const GroupSegment& segment_;
+  const bool yields_;
+  unsigned polls_ = 0;
+  Clock::time_point give_up_;
+};
+
+}  // namespace shoal::shm
+
+#endif  // SHOAL_COLLECTIVES_GROUP_BACKOFF_H_

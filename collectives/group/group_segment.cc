@@ -1,0 +1,140 @@
+#include "collectives/group/group_segment.h"
+
+#include <linux/futex.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/cpus.h"
+#include "base/fork.h"
+#include "base/status.h"
+#include "base/wire.h"
+#include "ipc/endpoint.h"
+
+namespace shoal::shm {
+namespace {
+
+struct ProcessName {
+  Token token = Token::Random();
+};
+
+// The memory as the machine's first rank makes it. Empty on the others.
+struct Founding {
+  std::shared_ptr<ipc::SharedMemory> memory;
+  std::unique_ptr<ipc::Offer> offer;
+};
+
+absl::StatusOr<std::string> Announce(int rank, size_t size, Founding& founding) {
+  if (size > kMaxRanks) {
+    return absl::OutOfRangeError(absl::StrCat("a group may have at most ", kMaxRanks,
+                                              " ranks on one machine, and this one has ", size));
+  }
+  const CpuAllowance cpus = CpuAllowance::OfThisProcess();
+  if (rank != 0) return Encode(cpus, Token(), ipc::Voucher());
+  SHOAL_ASSIGN_OR_RETURN(founding.memory,
+                         ipc::SharedMemory::Create("shoal-group", Layout(size).total_bytes()));
+  SHOAL_ASSIGN_OR_RETURN(founding.offer, ipc::Offer::Create(founding.memory->fd()));
+  return Encode(cpus, founding.memory->id(), founding.offer->voucher());
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::Create(Rendezvous& rendezvous,
+                                                                   absl::Span<const int> members) {
+  const int rank =
+      static_cast<int>(std::ranges::find(members, rendezvous.rank()) - members.begin());
+  const RankNames names = rendezvous.names().Subset(members);
+  Founding founding;
+  SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> announcements,
+                         rendezvous.AllGather(Announce(rank, members.size(), founding)));
+
+  std::unique_ptr<GroupSegment> segment;
+  const auto attach = [&]() -> absl::StatusOr<std::string> {
+    CpuAllowance cpus;
+    Token id;
+    ipc::Voucher voucher;
+    for (auto member = members.rbegin(); member != members.rend(); ++member) {  // The founder last.
+      CpuAllowance theirs;
+      if (!Decode(announcements[*member], theirs, id, voucher)) {
+        return absl::DataLossError(rendezvous.names()[*member] + " wrote a damaged message");
+      }
+      cpus.Merge(theirs);
+    }
+    auto memory = ipc::SharedMemory::Attach(id, voucher, Deadline::After(rendezvous.timeout()));
+    if (!memory.ok()) return Annotate("attaching to the memory of " + names[0], memory.status());
+    const Layout layout(members.size());
+    if ((*memory)->size() != layout.total_bytes()) {
+      return absl::DataLossError(names[0] + " made memory of another size");
+    }
+    // Each rank reserves its own part, which places it on that rank's NUMA node.
+    const size_t begin = rank == 0 ? 0 : layout.Region(rank);
+    SHOAL_RETURN_IF_ERROR((*memory)->Reserve(begin, layout.RingAt(rank, 0) - begin));
+    SHOAL_RETURN_IF_ERROR((*memory)->TakeSeat(rank));
+    segment.reset(
+        new GroupSegment(rank, names, members.size() > cpus.cores(), *memory, (*memory)->data()));
+    return "";
+  };
+  SHOAL_RETURN_IF_ERROR(rendezvous.AllGather(attach()).status());
+  return segment;
+}
+
+absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::CreatePrivate(RankNames name) {
+  void* const base = mmap(nullptr, Layout(1).total_bytes(), PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (base == MAP_FAILED) return ErrnoError("mapping a group's memory");
+  return std::unique_ptr<GroupSegment>(
+      new GroupSegment(0, std::move(name), false, nullptr, static_cast<std::byte*>(base)));
+}
+
+GroupSegment::GroupSegment(int rank, RankNames names, bool oversubscribed,
+                           std::shared_ptr<ipc::SharedMemory> memory, std::byte* base)
+    : rank_(rank),
+      names_(std::move(names)),
+      layout_(size()),
+      oversubscribed_(oversubscribed),
+      memory_(std::move(memory)),
+      base_(base) {
+  own_header().process = PerProcess<ProcessName>().token;
+  own_header().cpu.store(-1, std::memory_order_relaxed);
+}
+
+GroupSegment::~GroupSegment() {
+  own_header().left.store(1, std::memory_order_release);
+  if (memory_ == nullptr) munmap(base_, layout_.total_bytes());
+}
+
+absl::Status GroupSegment::Reserve(size_t offset, size_t size) const {
+  return memory_ != nullptr ? memory_->Reserve(offset, size) : absl::OkStatus();
+}
+
+bool GroupSegment::Alive(int rank) const {
+  if (header(rank).process == own_header().process) return true;
+#ifdef __GLIBC__
+  // Only the futex word is read, as a rank never writes to a peer's header.
+  const int word = std::atomic_ref(header(rank).exit_notice.__data.__lock).load();
+  if ((word & FUTEX_OWNER_DIED) != 0) return false;
+#endif
+  return memory_->HeldByAnotherProcess(rank);
+}
+
+// Where a sandbox has no robust futexes, the record lock is enough.
+GroupSegment::ExitNotice::ExitNotice(GroupSegment& segment) {
+  pthread_mutex_t* const mutex = &segment.own_header().exit_notice;
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  if (pthread_mutex_init(mutex, &attributes) == 0 && pthread_mutex_trylock(mutex) == 0)
+    held_ = mutex;
+  pthread_mutexattr_destroy(&attributes);
+}
+
+GroupSegment::ExitNotice::~ExitNotice() {
+  if (held_ != nullptr) pthread_mutex_unlock(held_);
+}
+
+}  // namespace shoal::shm

@@ -1,0 +1,524 @@
+#include "collectives/messages/message_matcher.h"
+
+#include <algorithm>
+#include <new>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/failure.h"
+#include "base/status.h"
+#include "collectives/group/failure_detector.h"
+
+namespace shoal {
+namespace {
+
+using enum Frame::Type;
+
+// What an unexpected message takes beside its data.
+constexpr size_t kHeapOverhead = 256;
+
+// What one pass may move for one peer, each way. More than a ring holds.
+constexpr size_t kPassBytes = size_t{1} << 20;
+
+Bytes DataOf(const Transfer& transfer) { return {transfer.buffer.data, transfer.buffer.bytes()}; }
+
+template <typename Map>
+auto FindOldest(Map& map, int64_t tag, int source) {
+  const auto found = map.lower_bound({tag, source, 0});
+  const bool matches =
+      found != map.end() && found->first.tag == tag && found->first.source == source;
+  return matches ? found : map.end();
+}
+
+bool Suits(const Frame& envelope, const Transfer& receive) {
+  const Buffer& buffer = receive.buffer;
+  const bool same_dtype = envelope.dtype == buffer.dtype;
+  if (!receive.allow_shorter) return same_dtype && envelope.bytes == buffer.bytes();
+  const auto raw = [](DType dtype) {
+    return dtype == DType::kBytes || dtype == DType::kUint8 || dtype == DType::kInt8;
+  };
+  return envelope.bytes <= buffer.bytes() &&
+         (same_dtype || envelope.bytes == 0 || raw(envelope.dtype) || raw(buffer.dtype));
+}
+
+void Spend(size_t& allowance, size_t length) {
+  allowance -= std::min(allowance, length + sizeof(Frame));
+}
+
+}  // namespace
+
+MessageMatcher::MessageMatcher(GroupContext& context,
+                               std::vector<std::unique_ptr<Channel>> channels)
+    : context_(context), segment_(context.detector().segment()), peers_(channels.size()) {
+  for (size_t rank = 0; rank < channels.size(); ++rank) {
+    peers_[rank].channel = std::move(channels[rank]);
+  }
+}
+
+void MessageMatcher::Post(std::shared_ptr<Transfer> transfer) {
+  if (segment_.failed()) return transfer->Finish(context_.failure());
+  const int rank = transfer->peer;
+  ++pending_;
+  ++(rank == kAnySource ? any_source_ : peers_[rank].pending);
+  transfer->id = ++last_id_;
+  if (transfer->operation == Operation::kSend) {
+    peers_[rank].queued.push_back({std::move(transfer)});
+    Push(rank);
+  } else {
+    PostReceive(std::move(transfer));
+  }
+  if (rank == kAnySource || segment_.failed()) {
+    Progress();
+  } else if (Pull(rank)) {
+    Push(rank);
+  }
+}
+
+bool MessageMatcher::Progress() {
+  bool moved = false;
+  for (int rank = 0; rank < std::ssize(peers_) && !segment_.failed(); ++rank) {
+    moved |= Pull(rank);
+    moved |= Push(rank);
+  }
+  if (segment_.failed()) [[unlikely]] {
+    if (!ended_) EndAll(context_.failure());
+  } else if (std::exchange(probe_due_, false) && unaccepted_ > 0) {
+    Probe();
+  }
+  return moved;
+}
+
+void MessageMatcher::Finish(Transfer& transfer, const absl::Status& status) {
+  --pending_;
+  if (transfer.peer == kAnySource) {
+    --any_source_;
+  } else {
+    --peers_[transfer.peer].pending;
+    if (!peers_[transfer.peer].awaited.empty()) peers_[transfer.peer].awaited.erase(transfer.id);
+  }
+  if (!stalled_.empty()) stalled_.erase(&transfer);
+  transfer.Finish(status);
+}
+
+bool MessageMatcher::Push(int destination) {
+  Peer& peer = peers_[destination];
+  if (peer.replies.empty() && peer.queued.empty() && peer.accepted.empty()) return false;
+  if (!Open(peer)) return false;
+  size_t allowance = kPassBytes;
+  for (; !peer.replies.empty() && peer.channel->Write(peer.replies.front(), {}); --chores_) {
+    peer.replies.pop_front();
+    Spend(allowance, 0);
+  }
+  for (std::list<Outgoing>* sends : {&peer.queued, &peer.accepted}) {
+    while (!sends->empty() && WriteSend(peer, sends->front(), sends == &peer.accepted, allowance)) {
+      sends->pop_front();
+    }
+  }
+  if (allowance == kPassBytes) return false;
+  peer.channel->Notify();
+  return true;
+}
+
+bool MessageMatcher::Open(Peer& peer) {
+  if (peer.open) return true;
+  const absl::Status status = peer.channel->Open();
+  if (!status.ok()) context_.FailHere(status).IgnoreError();
+  return peer.open = status.ok();
+}
+
+// True once all of it is written that can be before the receiver answers.
+bool MessageMatcher::WriteSend(Peer& peer, Outgoing& outgoing, bool accepted, size_t& allowance) {
+  Transfer& send = *outgoing.send;
+  Channel& channel = *peer.channel;
+  const Bytes data = DataOf(send);
+  Frame frame = {send.tag, data.size(), send.id, kAnnounce, send.buffer.dtype};
+  if (!accepted && outgoing.sent == 0 && (data.size() > channel.eager_bytes || peer.throttles_us)) {
+    if (!channel.Write(frame, {})) return false;
+    Spend(allowance, 0);
+    if (data.size() <= kEagerBytes) channel.Wake();  // It may have room without a receive.
+    peer.announced.emplace(send.id, std::move(outgoing.send));
+    probe_due_ |= !peer.awaited.empty();
+    return true;
+  }
+  do {
+    frame.type = accepted || outgoing.sent > 0 ? kData : kEager;
+    const std::optional<size_t> length =
+        allowance > 0 ? channel.Write(frame, data.subspan(outgoing.sent)) : std::nullopt;
+    if (!length) return false;
+    outgoing.sent += *length;
+    Spend(allowance, *length);
+  } while (outgoing.sent < data.size());
+  if (channel.remote) {
+    peer.unconfirmed.emplace(send.id, std::move(outgoing.send));
+  } else {
+    Finish(send, absl::OkStatus());
+  }
+  return true;
+}
+
+void MessageMatcher::Reply(int destination, const Frame& frame) {
+  Peer& peer = peers_[destination];
+  if (peer.replies.empty() && Open(peer) && peer.channel->Write(frame, {})) {
+    return peer.channel->Notify();
+  }
+  peer.replies.push_back(frame);
+  ++chores_;
+}
+
+void MessageMatcher::OnAccept(Peer& peer, uint64_t id) {
+  auto send = peer.announced.extract(id);
+  if (send.empty()) return;
+  peer.awaited.erase(id);
+  probe_due_ |= !peer.awaited.empty();
+  if (peer.channel->remote) {
+    peer.channel->SendBulk(id, DataOf(*send.mapped()));
+    peer.unconfirmed.insert(std::move(send));
+  } else {
+    peer.accepted.push_back({std::move(send.mapped())});
+  }
+}
+
+bool MessageMatcher::Pull(int source) {
+  Peer& peer = peers_[source];
+  Channel& channel = *peer.channel;
+  const Frame* next = channel.Peek();
+  if (next == nullptr) return false;
+  // What is left in a ring can go straight to a later receive. A remote sender waits for an answer.
+  const bool was_busy = busy();
+  size_t allowance = kPassBytes;
+  const auto goes_on = [&] { return channel.remote || (allowance > 0 && (busy() || !was_busy)); };
+  for (; next != nullptr && !segment_.failed(); next = goes_on() ? channel.Peek() : nullptr) {
+    const Frame frame = *next;
+    Spend(allowance, frame.length);
+    if (frame.type != kEager && frame.type != kData) channel.Consume(nullptr);
+    switch (frame.type) {
+      case kEager:
+      case kAnnounce:
+        OnEnvelope(source, frame);
+        break;
+      case kData:
+      case kArrived:
+        OnData(peer.incoming.at(frame.id), frame);
+        break;
+      case kAccept:
+        OnAccept(peer, frame.id);
+        break;
+      case kDelivered:
+        if (auto send = peer.unconfirmed.extract(frame.id)) Finish(*send.mapped(), {});
+        break;
+      case kThrottle:
+      case kResume:
+        peer.throttles_us = frame.type == kThrottle;
+        break;
+      case kProbe:
+        OnProbe(source, frame);
+        break;
+      case kCycle:
+        BreakCycle(static_cast<int>(frame.tag), frame.bytes);
+        break;
+    }
+  }
+  channel.Notify();
+  return true;
+}
+
+void MessageMatcher::OnEnvelope(int source, const Frame& envelope) {
+  Peer& peer = peers_[source];
+  const bool eager = envelope.type == kEager;
+  std::shared_ptr<Transfer> receive = TakePostedReceive(source, envelope.tag);
+  if (receive != nullptr && !Bind(*receive, source, envelope)) return;
+  if (receive != nullptr && eager && envelope.length == envelope.bytes) {  // The usual small one.
+    peer.channel->Consume(receive->buffer.data);
+    Confirm(source, envelope);
+    return Finish(*receive, absl::OkStatus());
+  }
+
+  Incoming& message = peer.incoming[envelope.id];
+  message = {.source = source,
+             .envelope = envelope,
+             .order = ++last_id_,
+             .accepted = eager,
+             .receive = std::move(receive)};
+  if (!eager) ++unaccepted_;
+  if (message.receive == nullptr) {
+    for (const int key : {source, kAnySource}) {
+      unexpected_.emplace(Key{envelope.tag, key, message.order}, &message);
+    }
+    if (eager && !MakeRoom(message)) return;
+  }
+  if (eager) {
+    OnData(message, envelope);
+  } else if (message.receive != nullptr) {
+    Accept(message);
+  } else {
+    probe_due_ = true;
+    if (envelope.bytes <= kEagerBytes) small_unaccepted_.emplace(message.order, &message);
+    AcceptSmallMessages();
+  }
+  if (peer.throttled ? heap_bytes_ <= kBudgetBytes / 2 : heap_bytes_ > kBudgetBytes) {
+    peer.throttled = !peer.throttled;
+    Reply(source, {.type = peer.throttled ? kThrottle : kResume});
+  }
+}
+
+void MessageMatcher::OnData(Incoming& message, const Frame& frame) {
+  if (frame.type != kArrived) {
+    peers_[message.source].channel->Consume(message.target() + message.arrived);
+    message.arrived += frame.length;
+    if (message.arrived < message.envelope.bytes) return;
+  }
+  message.complete = true;
+  if (message.heap != nullptr) --chores_;
+  Confirm(message.source, message.envelope);
+  if (message.receive != nullptr) Deliver(message);
+}
+
+// Before the receive ends, after which this rank may exit.
+void MessageMatcher::Confirm(int source, const Frame& envelope) {
+  if (!peers_[source].channel->remote) return;
+  Reply(source, {.bytes = envelope.bytes, .id = envelope.id, .type = kDelivered});
+}
+
+void MessageMatcher::Deliver(Incoming& message) {
+  const bool buffered = message.heap != nullptr;
+  if (buffered) {
+    std::copy_n(message.heap.get(), message.envelope.bytes, message.receive->buffer.data);
+    heap_bytes_ -= message.envelope.bytes + kHeapOverhead;
+  }
+  Finish(*message.receive, absl::OkStatus());
+  peers_[message.source].incoming.erase(uint64_t{message.envelope.id});
+  if (buffered) AcceptSmallMessages();
+}
+
+void MessageMatcher::PostReceive(std::shared_ptr<Transfer> receive) {
+  const auto found = FindOldest(unexpected_, receive->tag, receive->peer);
+  if (found == unexpected_.end()) {
+    const Key key = {receive->tag, receive->peer, receive->id};
+    posted_.emplace(key, std::move(receive));
+    return;
+  }
+  Incoming& message = *found->second;
+  if (!Bind(*receive, message.source, message.envelope)) return;
+  for (const int key : {message.source, kAnySource}) {
+    unexpected_.erase({receive->tag, key, message.order});
+  }
+  message.receive = std::move(receive);
+  if (message.complete) {
+    Deliver(message);
+  } else if (!message.accepted) {
+    Accept(message);
+  }
+}
+
+std::shared_ptr<Transfer> MessageMatcher::TakePostedReceive(int source, int64_t tag) {
+  auto found = FindOldest(posted_, tag, source);
+  if (any_source_ > 0) {
+    const auto any = FindOldest(posted_, tag, kAnySource);
+    if (any != posted_.end() && (found == posted_.end() || any->first.order < found->first.order)) {
+      found = any;
+    }
+  }
+  return found == posted_.end() ? nullptr : std::move(posted_.extract(found).mapped());
+}
+
+// False if the two disagree, which has ended `receive`.
+bool MessageMatcher::Bind(Transfer& receive, int source, const Frame& envelope) {
+  const Buffer& buffer = receive.buffer;
+  if (Suits(envelope, receive)) {
+    if (receive.peer != kAnySource) return true;
+    receive.peer = source;
+    --any_source_;
+    ++peers_[source].pending;
+    return true;
+  }
+  const RankNames& names = context_.names();
+  const int rank = context_.rank();
+  const Failure failure = {
+      .kind = Failure::Kind::kDisagreement,
+      .ranks = source == rank ? names.Global({rank})
+                              : names.Global({std::min(source, rank), std::max(source, rank)}),
+      .text = absl::StrCat("the ranks disagree on a message with tag ", envelope.tag, ":\n  ",
+                           names[source], ": send(", envelope.bytes / SizeOf(envelope.dtype), " x ",
+                           NameOf(envelope.dtype), ")\n  ", names[rank], ": recv(", buffer.count,
+                           " x ", NameOf(buffer.dtype), ")\nA receive must have ",
+                           receive.allow_shorter
+                               ? "room for its message, and its dtype or that of bytes"
+                               : "its send's size and dtype")};
+  Finish(receive, context_.Fail(failure.ToStatus()));
+  return false;
+}
+
+bool MessageMatcher::Fits(const Incoming& message) const {
+  return heap_bytes_ + message.envelope.bytes <= kBudgetBytes;
+}
+
+bool MessageMatcher::MakeRoom(Incoming& message) {
+  const size_t bytes = message.envelope.bytes;
+  message.heap.reset(new (std::nothrow) std::byte[bytes]);
+  if (message.heap == nullptr) {
+    context_
+        .Fail(absl::ResourceExhaustedError(
+            absl::StrCat(context_.names()[context_.rank()], " has no memory for ", bytes,
+                         " bytes that were sent before their receive. Post it earlier")))
+        .IgnoreError();
+    return false;
+  }
+  heap_bytes_ += bytes + kHeapOverhead;
+  ++chores_;
+  return true;
+}
+
+void MessageMatcher::Accept(Incoming& message) {
+  small_unaccepted_.erase(message.order);
+  if (message.receive == nullptr && !MakeRoom(message)) return;
+  message.accepted = true;
+  --unaccepted_;
+  Channel& channel = *peers_[message.source].channel;
+  const Frame& envelope = message.envelope;
+  if (channel.remote) channel.ReceiveBulk(envelope.id, {message.target(), envelope.bytes});
+  Reply(message.source, {.id = envelope.id, .type = kAccept});
+}
+
+void MessageMatcher::AcceptSmallMessages() {
+  while (!small_unaccepted_.empty() && Fits(*small_unaccepted_.begin()->second)) {
+    Accept(*small_unaccepted_.begin()->second);
+  }
+}
+
+// Ranks that each send a large message to the next before they receive would wait for ever. So a
+// rank that waits for a send, and has not accepted some message itself, sends a probe. It follows
+// announced messages from rank to rank (the edge chasing of Chandy, Misra and Haas). If it comes
+// back, kCycle retraces its path, and each rank takes the message that the probe came by into its
+// heap. They exceed their budgets for that only if every one of those messages is being waited for.
+//
+// A probe's round is odd for as long as that is so. A rank passes on only a greater round than the
+// last from that origin, so the way back never runs in a circle of its own.
+void MessageMatcher::Probe() { Forward(context_.rank(), 2 * ++last_id_ + 1); }
+
+void MessageMatcher::Forward(int origin, uint64_t round) {
+  for (int rank = 0; rank < std::ssize(peers_); ++rank) {
+    const Peer& peer = peers_[rank];
+    if (peer.announced.empty() || !peer.replies.empty()) continue;  // Check will probe again.
+    const auto awaited = std::ranges::find_if(
+        peer.awaited, [&](uint64_t id) { return peer.announced.contains(id); });
+    if (awaited != peer.awaited.end()) {
+      Reply(rank, {origin, round, *awaited, kProbe});
+    } else if (origin != context_.rank()) {
+      Reply(rank, {origin, round & ~uint64_t{1}, peer.announced.begin()->first, kProbe});
+    }
+  }
+}
+
+void MessageMatcher::OnProbe(int source, const Frame& probe) {
+  const auto origin = static_cast<int>(probe.tag);
+  const auto message = peers_[source].incoming.find(probe.id);
+  Visit& visit = peers_.at(origin).visit;
+  if (message == peers_[source].incoming.end() || message->second.accepted ||
+      probe.bytes <= visit.round) {
+    return;
+  }
+  visit = {probe.bytes, source, probe.id};
+  origin == context_.rank() ? BreakCycle(origin, probe.bytes) : Forward(origin, probe.bytes);
+}
+
+void MessageMatcher::BreakCycle(int origin, uint64_t round) {
+  Visit& visit = peers_.at(origin).visit;
+  if (visit.id == 0) return;
+  Peer& peer = peers_[visit.source];
+  const auto found = peer.incoming.find(std::exchange(visit.id, 0));
+  // Before the sender is accepted, after which it may stop reading.
+  if (visit.source != origin) Reply(visit.source, {.tag = origin, .bytes = round, .type = kCycle});
+  if (found == peer.incoming.end() || found->second.accepted) return;
+  if (round % 2 == 1 || Fits(found->second)) Accept(found->second);
+}
+
+void MessageMatcher::NoteAwaited(const Transfer& transfer) {
+  if (transfer.operation != Operation::kSend || transfer.done()) return;
+  probe_due_ |= peers_[transfer.peer].awaited.insert(transfer.id).second;
+}
+
+void MessageMatcher::NoteStalled(const Transfer& transfer) {
+  if (transfer.expected() && !transfer.done()) stalled_.insert(&transfer);
+}
+
+void MessageMatcher::WakeReaders() {
+  for (const Peer& peer : peers_) {
+    const bool held_back = peer.throttles_us && !peer.announced.empty();
+    if (held_back || !peer.queued.empty() || !peer.replies.empty()) peer.channel->Wake();
+  }
+}
+
+Deadline MessageMatcher::Check() {
+  absl::Status status = CheckPeers();
+  Deadline next = Deadline::Never();
+  for (const Transfer* transfer : stalled_) {
+    next = std::min(next, transfer->deadline());
+    if (!status.ok() || !transfer->deadline().Expired()) continue;
+    const bool sends = transfer->operation == Operation::kSend;
+    const bool any = transfer->peer == kAnySource;
+    std::vector<int> late;
+    for (int rank = 0; rank < context_.size(); ++rank) {
+      if (any ? rank != context_.rank() : rank == transfer->peer) late.push_back(rank);
+    }
+    status = TimeoutError(
+        context_.names(), late, transfer->timeout(),
+        absl::StrCat(sends ? "receive" : "send", " a message with tag ", transfer->tag),
+        any ? "any rank" : "");
+  }
+  if (!status.ok()) context_.Fail(status).IgnoreError();
+  probe_due_ = true;
+  Progress();
+  return next;
+}
+
+absl::Status MessageMatcher::CheckPeers() {
+  int left = 0;
+  for (int rank = 0; rank < context_.size() && !ended_; ++rank) {
+    if (peers_[rank].pending == 0 && any_source_ == 0) continue;
+    const Presence presence = context_.detector().PresenceOf(rank);
+    if (presence == Presence::kHere) continue;
+    // What it wrote before it went still counts, and may have made room for a small send.
+    while (!segment_.failed() && (Pull(rank) || Push(rank))) {
+    }
+    // For kAnySource, a rank that has left in good order matters only if no other is left to send.
+    const auto from_any = [](const Transfer* transfer) { return transfer->peer == kAnySource; };
+    const bool last = presence == Presence::kLeft && ++left == context_.size() - 1;
+    if (peers_[rank].pending > 0 || (any_source_ > 0 && presence == Presence::kDead) ||
+        (last && std::ranges::any_of(stalled_, from_any))) {
+      return context_.CheckPresence(rank);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void MessageMatcher::EndUnmatchedReceives(const absl::Status& status) {
+  for (const auto& [key, receive] : std::exchange(posted_, {})) Finish(*receive, status);
+}
+
+void MessageMatcher::EndAll(const absl::Status& status) {
+  ended_ = true;
+  for (Peer& peer : peers_) peer.channel->Stop();
+  for (const std::shared_ptr<Transfer>& transfer : PendingTransfers()) Finish(*transfer, status);
+  for (Peer& peer : peers_) peer = {.channel = std::move(peer.channel)};
+  posted_.clear();
+  unexpected_.clear();
+  small_unaccepted_.clear();
+  chores_ = 0;
+}
+
+std::vector<std::shared_ptr<Transfer>> MessageMatcher::PendingTransfers() const {
+  std::vector<std::shared_ptr<Transfer>> transfers;
+  for (const auto& [key, receive] : posted_) transfers.push_back(receive);
+  for (const Peer& peer : peers_) {
+    for (const Outgoing& outgoing : peer.queued) transfers.push_back(outgoing.send);
+    for (const Outgoing& outgoing : peer.accepted) transfers.push_back(outgoing.send);
+    for (const auto& [id, send] : peer.announced) transfers.push_back(send);
+    for (const auto& [id, send] : peer.unconfirmed) transfers.push_back(send);
+    for (const auto& [id, message] : peer.incoming) {
+      if (message.receive != nullptr) transfers.push_back(message.receive);
+    }
+  }
+  return transfers;
+}
+
+}  // namespace shoal

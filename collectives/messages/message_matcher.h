@@ -1,0 +1,175 @@
+// Sends and receives, as a state machine that never waits. The protocols are MPI's.
+//
+// An eager message goes at once: to its receive if that is posted, and otherwise to the heap, as an
+// unexpected message. A large one is announced, and its data moves once the receiver accepts it,
+// straight into the receive's buffer: a rendezvous. So a receiver always takes in all that it is
+// sent, and nothing large waits in front of something small.
+//
+// Unexpected messages have one budget. Past it, senders are told to announce small messages too.
+// Only a cycle of ranks that all wait in sends can exceed it: see Probe.
+
+#ifndef SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
+#define SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "collectives/group/group_context.h"
+#include "collectives/group/group_segment.h"
+#include "collectives/messages/channel.h"
+#include "collectives/transfer.h"
+
+namespace shoal {
+
+// For one thread at a time. Errors fail the group.
+class MessageMatcher {
+ public:
+  static constexpr size_t kBudgetBytes = size_t{64} << 20;
+
+  // A channel for each rank. This rank must stay in the group for as long as this lives.
+  MessageMatcher(GroupContext& context, std::vector<std::unique_ptr<Channel>> channels);
+
+  // Starts a valid send or receive, and moves what it can of it.
+  void Post(std::shared_ptr<Transfer> transfer);
+
+  // Moves what can be moved now, at least all that was in a channel at the start, unless that ends
+  // the last pending transfer. True if anything moved. After a failure, ends all transfers instead.
+  bool Progress();
+
+  // Says that somebody waits for a pending transfer. NoteStalled also enforces its timeout, if that
+  // has started, and is for when the wait has been found to be long.
+  void NoteAwaited(const Transfer& transfer);
+  void NoteStalled(const Transfer& transfer);
+
+  // Wakes the peers that must read before this rank can write, as they may have nothing pending.
+  void WakeReaders();
+
+  // Fails the group if a transfer is overdue, or needs a rank that is gone. Returns when
+  // the next will be overdue.
+  Deadline Check();
+
+  // Ends the receives that no message has matched, or all transfers for good.
+  void EndUnmatchedReceives(const absl::Status& status);
+  void EndAll(const absl::Status& status);
+
+  // Whether there is anything that a peer's next frame could move on.
+  bool busy() const { return pending_ + chores_ > 0; }
+  std::vector<std::shared_ptr<Transfer>> PendingTransfers() const;
+
+ private:
+  // Orders receives and messages by tag, then by source, and then by age.
+  struct Key {
+    int64_t tag;
+    int source;
+    uint64_t order;
+
+    auto operator<=>(const Key&) const = default;
+  };
+
+  // A send whose data is going into frames.
+  struct Outgoing {
+    std::shared_ptr<Transfer> send;
+    size_t sent = 0;
+  };
+
+  // A message whose envelope has come, until it has been received.
+  struct Incoming {
+    int source;
+    Frame envelope;
+    uint64_t order;
+    bool accepted;  // Its data is on its way, or here.
+    bool complete = false;
+    size_t arrived = 0;
+    std::shared_ptr<Transfer> receive;  // Null while it is unexpected.
+    std::unique_ptr<std::byte[]> heap;  // NOLINT(modernize-avoid-c-arrays): left uninitialised.
+
+    std::byte* target() const { return heap != nullptr ? heap.get() : receive->buffer.data; }
+  };
+
+  // The last probe from one origin, and the message that it came by.
+  struct Visit {
+    uint64_t round = 0;
+    int source = 0;
+    uint64_t id = 0;
+  };
+
+  struct Peer {
+    std::unique_ptr<Channel> channel;
+    bool open = false;
+    bool throttles_us = false;
+    bool throttled = false;
+    size_t pending = 0;  // Transfers to and from it.
+
+    // What is to be written, most urgent first.
+    std::list<Frame> replies;
+    std::list<Outgoing> queued;
+    std::list<Outgoing> accepted;
+
+    // By id.
+    std::map<uint64_t, std::shared_ptr<Transfer>> announced;
+    std::map<uint64_t, std::shared_ptr<Transfer>> unconfirmed;
+    std::set<uint64_t> awaited;  // Of `queued` and `announced`.
+    std::map<uint64_t, Incoming> incoming;
+
+    Visit visit;
+  };
+
+  // Sending.
+  bool Push(int destination);
+  bool Open(Peer& peer);
+  bool WriteSend(Peer& peer, Outgoing& outgoing, bool accepted, size_t& allowance);
+  void Reply(int destination, const Frame& frame);
+  void OnAccept(Peer& peer, uint64_t id);
+
+  // Receiving.
+  bool Pull(int source);
+  void OnEnvelope(int source, const Frame& envelope);
+  void OnData(Incoming& message, const Frame& frame);
+  void PostReceive(std::shared_ptr<Transfer> receive);
+  std::shared_ptr<Transfer> TakePostedReceive(int source, int64_t tag);
+  bool Bind(Transfer& receive, int source, const Frame& envelope);
+  bool MakeRoom(Incoming& message);
+  void Accept(Incoming& message);
+  void AcceptSmallMessages();
+  void Confirm(int source, const Frame& envelope);
+  void Deliver(Incoming& message);
+  bool Fits(const Incoming& message) const;
+
+  // Cycles of senders.
+  void Probe();
+  void Forward(int origin, uint64_t round);
+  void OnProbe(int source, const Frame& probe);
+  void BreakCycle(int origin, uint64_t round);
+
+  absl::Status CheckPeers();
+  void Finish(Transfer& transfer, const absl::Status& status);
+
+  GroupContext& context_;
+  const shm::GroupSegment& segment_;
+  std::vector<Peer> peers_;
+  uint64_t last_id_ = 0;  // Also gives receives and messages their order.
+
+  std::map<Key, std::shared_ptr<Transfer>> posted_;
+  std::map<Key, Incoming*> unexpected_;             // Each under its source, and under kAnySource.
+  std::map<uint64_t, Incoming*> small_unaccepted_;  // By order.
+  std::set<const Transfer*> stalled_;
+
+  size_t heap_bytes_ = 0;
+  size_t pending_ = 0;  // Transfers.
+  size_t any_source_ = 0;
+  size_t chores_ = 0;  // Replies that have no room, and messages on their way to the heap.
+  size_t unaccepted_ = 0;
+  bool probe_due_ = false;
+  bool ended_ = false;
+};
+
+}  // namespace shoal
+
+#endif  // SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_

@@ -1,0 +1,24 @@
+// A channel to a rank of this machine: a ring in shared memory for each direction.
+//
+// A ring begins with its cells, one cache line for each frame, and the rest is for data that does
+// not fit in its cell. The reader polls the next cell's sequence number, so a tiny message costs
+// one transfer between cores. That number, and the reader's counts, are stored with release and
+// loaded with acquire: bytes are written before they are read, and read before they are written
+// over.
+
+#ifndef SHOAL_COLLECTIVES_MESSAGES_SHM_CHANNEL_H_
+#define SHOAL_COLLECTIVES_MESSAGES_SHM_CHANNEL_H_
+
+#include <memory>
+
+#include "collectives/group/group_segment.h"
+#include "collectives/messages/channel.h"
+
+namespace shoal {
+
+// `peer` is a rank of `segment`, which must outlive the channel. It may be this rank.
+std::unique_ptr<Channel> MakeShmChannel(shm::GroupSegment& segment, int peer);
+
+}  // namespace shoal
+
+#endif  // SHOAL_COLLECTIVES_MESSAGES_SHM_CHANNEL_H_

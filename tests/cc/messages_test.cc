@@ -1,0 +1,157 @@
+// What messages may cost, and how they end when the usual limits are reached. The conformance suite
+// has their matching.
+
+#include <malloc.h>
+
+#include <csignal>
+#include <thread>
+#include <vector>
+
+#include "collectives/gloo/gloo_network.h"
+#include "collectives/messages/message_matcher.h"
+#include "tests/cc/groups.h"
+
+namespace shoal::testing {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr size_t kMiB = size_t{1} << 20;
+
+class MessagesTest : public ::testing::TestWithParam<Placing> {};
+
+INSTANTIATE_TEST_SUITE_P(Channels, MessagesTest,
+                         ::testing::Values(Placing{"Shm", {{{0, 1}}}},
+                                           Placing{"Gloo", {{{0}, {1}}}, ConnectGloo}),
+                         NameOfPlacing);
+
+size_t HeapBytes() {
+  const struct mallinfo2 info = mallinfo2();
+  return info.uordblks + info.hblkhd;
+}
+
+TEST_P(MessagesTest, SlowReceiverStaysWithinItsBudgetWhateverIsPosted) {
+  for (const size_t bytes : {kEagerBytes, 4 * kMiB}) {
+    RunPlacing(GetParam(), [bytes](ProcessGroup& group) {
+      const size_t count = 600 * kMiB / bytes;
+      std::vector<char> message(bytes, group.rank() == 0 ? 7 : 0);
+      int control = 1 - group.rank();
+      if (group.rank() == 0) {
+        std::vector<Work> sends;
+        for (size_t i = 0; i < count; ++i) sends.push_back(group.Send(message, 1, 1));
+        ASSERT_OK(group.Send({&control, 1}, 1, 2).Wait());
+        for (const Work& send : sends) ASSERT_OK(send.Wait());
+        ASSERT_OK(group.Send({}, 1, 3).Wait());
+        return;
+      }
+      const size_t before = HeapBytes();
+      const Work last = group.Receive({}, 0, 3);
+      // This one is behind all of them.
+      ASSERT_OK(group.Receive({&control, 1}, 0, 2).Wait());
+      EXPECT_EQ(control, 1);
+      for (size_t i = 0; i < count; ++i) {
+        if (i % 64 == 0) ASSERT_LT(HeapBytes(), before + MessageMatcher::kBudgetBytes + 8 * kMiB);
+        message.back() = 0;
+        ASSERT_OK(group.Receive(message, 0, 1).Wait());
+        ASSERT_EQ(message.back(), 7);
+      }
+      EXPECT_OK(last.Wait());
+    });
+  }
+}
+
+TEST_P(MessagesTest, SmallSendsEndUpToTheBudgetAndAgainOnceThereIsRoom) {
+  RunPlacing(GetParam(), [](ProcessGroup& group) {
+    constexpr int kFit = MessageMatcher::kBudgetBytes / kEagerBytes * 99 / 100;
+    std::vector<int> message(kEagerBytes / sizeof(int));
+    const auto move = [&](int first, int count) {
+      for (int i = first; i < first + count; ++i) {
+        message[0] = group.rank() == 0 ? i : -1;
+        ASSERT_OK((group.rank() == 0 ? group.Send(message, 1) : group.Receive(message, 0)).Wait());
+        ASSERT_EQ(message[0], i);
+      }
+    };
+    if (group.rank() == 0) move(0, kFit);
+    ASSERT_OK(group.Run(Barrier()));
+    // The sender is held back now, until the receiver has taken as many as it sends more.
+    if (group.rank() == 1) std::this_thread::sleep_for(milliseconds(100));
+    group.rank() == 0 ? move(kFit, 200) : move(0, 200);
+    ASSERT_OK(group.Run(Barrier()));
+    if (group.rank() == 1) move(200, kFit);
+  });
+}
+
+TEST_P(MessagesTest, RanksThatWaitInSendsToEachOtherMayExceedTheBudget) {
+  RunPlacing(GetParam(), [](ProcessGroup& group) {
+    std::vector<char> message(MessageMatcher::kBudgetBytes + kMiB, group.rank());
+    ASSERT_OK(group.Send(message, 1 - group.rank()).Wait());
+    ASSERT_OK(group.Run(Barrier()));
+    ASSERT_OK(group.Receive(message, 1 - group.rank()).Wait());
+    EXPECT_EQ(std::ranges::count(message, 1 - group.rank()), message.size());
+  });
+}
+
+// Ten times as many take a hundred times as long if each is looked for in a list.
+TEST_P(MessagesTest, MatchingIsLinear) {
+  RunPlacing(GetParam(), [](ProcessGroup& group) {
+    const auto seconds_for = [&](int count, bool posted_first) {
+      std::vector<int> values(count);
+      std::vector<Work> works;
+      const double start = CpuSeconds();
+      if (posted_first == (group.rank() == 0)) EXPECT_OK(group.Run(Barrier()));
+      for (int i = 0; i < count; ++i) {
+        const int tag = group.rank() == 0 ? values[i] = i : count - 1 - i;
+        const Buffer one(&values[tag], 1);
+        works.push_back(group.rank() == 0 ? group.Send(one, 1, tag) : group.Receive(one, 0, tag));
+      }
+      if (posted_first != (group.rank() == 0)) EXPECT_OK(group.Run(Barrier()));
+      for (const Work& work : works) EXPECT_OK(work.Wait());
+      for (int i = 0; i < count; ++i) EXPECT_EQ(values[i], i);
+      return CpuSeconds() - start;
+    };
+    for (const bool posted_first : {true, false}) {
+      const double few = seconds_for(5000, posted_first);
+      EXPECT_LT(seconds_for(50'000, posted_first), 30 * few + 1);
+    }
+  });
+}
+
+TEST_P(MessagesTest, MessageOutlivesItsSender) {
+  const auto body = [](ProcessGroup& group) {
+    std::vector<int> message(kEagerBytes / sizeof(int), 1 - group.rank());
+    if (group.rank() == 0) {
+      ASSERT_OK(group.Send(message, 1).Wait());
+      raise(SIGKILL);
+    }
+    while (group.context().CheckPresence(0).ok()) std::this_thread::sleep_for(milliseconds(5));
+    ASSERT_OK(group.Receive(message, 0).Wait());
+    EXPECT_THAT(message, ::testing::Each(1));
+    EXPECT_THAT(group.Receive(message, 0).Wait(), IsFailure(Failure::Kind::kDied, {0}));
+  };
+  RunPlacing(GetParam(), body, {0});
+}
+
+// Waking every 10 ms for each group takes 22% and 10% of a core.
+TEST_P(MessagesTest, IdleGroupsWithAReceivePostedSleep) {
+  const std::string path = FreshPath();
+  RunProcesses(2, [&](int rank) {
+    std::vector<std::unique_ptr<ProcessGroup>> groups;
+    std::vector<Work> receives;
+    for (int i = 0; i < (GetParam().network == nullptr ? 300 : 40); ++i) {
+      groups.push_back(JoinGroup(path + std::to_string(i), rank, GetParam()));
+      ASSERT_NE(groups.back(), nullptr);
+      receives.push_back(groups.back()->Receive({}, 1 - rank));
+    }
+    std::this_thread::sleep_for(milliseconds(700));
+    const double before = CpuSeconds();
+    std::this_thread::sleep_for(milliseconds(1500));
+    const double share = (CpuSeconds() - before) / 1.5;
+    std::printf("%zu groups take %.2f%% of a core\n", groups.size(), 100 * share);
+    EXPECT_LT(share, 0.04);
+    for (const auto& group : groups) ASSERT_OK(group->Send({}, 1 - rank).Wait());
+    for (const Work& receive : receives) ASSERT_OK(receive.Wait());
+  });
+}
+
+}  // namespace
+}  // namespace shoal::testing
