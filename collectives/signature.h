@@ -53,25 +53,32 @@ struct Signature {
   uint64_t balance = 0;
 };
 
+static_assert(kDTypeCount <= 32);
 static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
 
 // Sums up the signatures of all ranks. Every rank reaches the same verdict.
 class Agreement {
  public:
   explicit Agreement(const Signature& own)
-      : own_(own), uniform_(TraitsOf(own.operation).uniform()) {}
+      : own_(own),
+        uniform_(TraitsOf(own.operation).uniform()),
+        reduces_(TraitsOf(own.operation).reduces) {}
 
   // Call once for each rank, this one included.
   void Add(const Signature& s) {
-    alike_ &= s.operation == own_.operation && s.dtype == own_.dtype && s.op == own_.op &&
-              s.root == own_.root && (!uniform_ || s.longest == own_.longest);
+    alike_ &= s.operation == own_.operation && s.op == own_.op && s.root == own_.root &&
+              (!uniform_ || s.longest == own_.longest);
+    // Where data is only moved, a rank that has none may pass any dtype, as on Gloo.
+    if (reduces_ || s.longest > 0) dtypes_ |= 1U << static_cast<int>(s.dtype) % 32;
     any_flags_ |= s.flags;
     all_flags_ &= s.flags;
     balance_ += s.balance;
     longest_ = std::max(longest_, s.longest);
   }
 
-  bool reached() const { return alike_ && balance_ == 0 && !any(Signature::kRefused); }
+  bool reached() const {
+    return alike_ && (dtypes_ & (dtypes_ - 1)) == 0 && balance_ == 0 && !any(Signature::kRefused);
+  }
 
   // All ranks refuse the same operation: they are still in step, and the group can go on.
   bool refused_by_all() const { return alike_ && all(Signature::kRefused); }
@@ -83,7 +90,9 @@ class Agreement {
  private:
   Signature own_;
   bool uniform_;
+  bool reduces_;
   bool alike_ = true;
+  uint32_t dtypes_ = 0;  // A bit for each.
   uint8_t any_flags_ = 0;
   uint8_t all_flags_ = UINT8_MAX;
   uint64_t balance_ = 0;

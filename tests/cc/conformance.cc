@@ -111,6 +111,23 @@ TEST_P(CommunicatorTest, InputMayLieInsideOutput) {
   });
 }
 
+TEST_P(CommunicatorTest, RankWithNoDataToMoveMayPassAnyDType) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    const bool idle = r.rank == 0;
+    std::vector<int64_t> given(r.size, r.rank);
+    std::vector<int64_t> taken(r.size, 0);
+    std::vector<Buffer> inputs;
+    std::vector<Buffer> outputs;
+    for (int peer = 0; peer < r.size; ++peer) {
+      const size_t count = idle || peer == 0 ? 0 : 1;
+      inputs.emplace_back(&given[peer], count, idle ? DType::kFloat32 : DType::kInt64);
+      outputs.emplace_back(&taken[peer], count, inputs.back().dtype);
+    }
+    ASSERT_OK(r.Run(AllToAll(inputs, outputs)));
+    for (int peer = 0; peer < r.size; ++peer) EXPECT_EQ(taken[peer], idle ? 0 : peer);
+  });
+}
+
 TEST_P(CommunicatorTest, CallRefusedByAllLeavesTheGroupWhole) {
   OnEveryRank(GetParam(), [](const Rank& r) {
     std::vector<float> values(2 * r.size + 1, 1);
