@@ -23,11 +23,11 @@ namespace {
 // sender lets go only when its tickets are used.
 absl::Status Explain(const absl::Status& failure, const Ticket& ticket, Deadline deadline) {
   if (!absl::IsNotFound(failure) && !absl::IsPermissionDenied(failure)) return failure;
-  if (absl::Status probed = ipc::Probe(ticket.voucher.address); absl::IsPermissionDenied(probed)) {
+  if (absl::Status probed = ipc::Probe(ticket.handle.address); absl::IsPermissionDenied(probed)) {
     return probed;
   }
   // A dying process may still be listening. Only a live one turns a request down.
-  absl::Status answer = ipc::Fetch({ticket.voucher.address, Token()}, deadline).status();
+  absl::Status answer = ipc::Fetch({ticket.handle.address, Token()}, deadline).status();
   if (absl::IsPermissionDenied(answer)) return allocator::TicketUsedError();
   return absl::IsNotFound(answer) ? allocator::SenderGoneError() : answer;
 }

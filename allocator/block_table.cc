@@ -118,13 +118,13 @@ absl::StatusOr<Ticket> BlockTable::Export(const void* pointer) {
   const std::lock_guard lock(mutex_);
   Entry* entry = Lookup(pointer);
   if (entry == nullptr) return absl::InvalidArgumentError("the memory is not Shoal's");
-  SHOAL_ASSIGN_OR_RETURN(const ipc::Voucher voucher, entry->segment->Voucher());
+  SHOAL_ASSIGN_OR_RETURN(const ipc::FdHandle handle, entry->segment->Handle());
   SHOAL_ASSIGN_OR_RETURN(const Ledger::Claim claim,
                          entry->segment->ledger().Issue(entry->extent()));
   entry->passed_on = true;
   ++exports_;
   StartTending();
-  Ticket ticket = {entry->segment->id(), voucher, claim};
+  Ticket ticket = {entry->segment->id(), handle, claim};
   if (entry->gpu == kNoGpu) return ticket;
 
   const Stream stream = CurrentStream(entry->gpu);
@@ -141,7 +141,7 @@ absl::StatusOr<Ticket> BlockTable::Export(const void* pointer) {
 
 absl::StatusOr<BlockRef> BlockTable::Import(const Ticket& ticket, Deadline deadline) {
   SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<Segment> segment,
-                         Attach(ticket.segment, ticket.voucher, deadline));
+                         Attach(ticket.segment, ticket.handle, deadline));
   const Ledger::Extent extent = ticket.claim.extent;
   if (!segment->Contains(extent.offset, extent.size)) {
     return absl::InvalidArgumentError("the ticket is damaged");
@@ -190,9 +190,9 @@ std::optional<BlockTable::Location> BlockTable::Locate(const void* pointer, size
   const std::lock_guard lock(mutex_);
   const Entry* entry = Lookup(address);
   if (entry == nullptr || bytes > entry->size - (address - entry->data)) return std::nullopt;
-  const absl::StatusOr<ipc::Voucher> voucher = entry->segment->Voucher();
-  if (!voucher.ok()) return std::nullopt;
-  return Location{entry->segment->id(), *voucher,
+  const absl::StatusOr<ipc::FdHandle> handle = entry->segment->Handle();
+  if (!handle.ok()) return std::nullopt;
+  return Location{entry->segment->id(), *handle,
                   static_cast<uint64_t>(address - entry->segment->data())};
 }
 
@@ -205,7 +205,7 @@ std::shared_ptr<Segment> BlockTable::FindSegment(const Token& id) {
 }
 
 absl::StatusOr<std::shared_ptr<Segment>> BlockTable::Attach(const Token& id,
-                                                            const ipc::Voucher& voucher,
+                                                            const ipc::FdHandle& handle,
                                                             Deadline deadline) {
   {
     const std::lock_guard lock(mutex_);
@@ -214,7 +214,7 @@ absl::StatusOr<std::shared_ptr<Segment>> BlockTable::Attach(const Token& id,
     SHOAL_RETURN_IF_ERROR(attachments_.CheckRoom());
   }
   SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<ipc::SharedMemory> memory,
-                         ipc::SharedMemory::Attach(id, voucher, deadline));
+                         ipc::SharedMemory::Attach(id, handle, deadline));
   SHOAL_ASSIGN_OR_RETURN(const std::shared_ptr<Segment> segment, Segment::Open(std::move(memory)));
   const std::lock_guard lock(mutex_);
   attachments_.Add(segment);  // Another thread may have been first.

@@ -33,7 +33,7 @@ class BlockTable {
   // Where a peer finds an address of this process.
   struct Location {
     Token segment;
-    ipc::Voucher voucher;
+    ipc::FdHandle handle;
     uint64_t offset;
   };
 
@@ -49,7 +49,7 @@ class BlockTable {
   bool HasOpenTickets();
   void RecordStream(const void* pointer, const Stream& stream);
   std::optional<Location> Locate(const void* pointer, size_t bytes);
-  absl::StatusOr<std::shared_ptr<Segment>> Attach(const Token& id, const ipc::Voucher& voucher,
+  absl::StatusOr<std::shared_ptr<Segment>> Attach(const Token& id, const ipc::FdHandle& handle,
                                                   Deadline deadline);
   void EmptyCache();
   AllocatorStats Stats();

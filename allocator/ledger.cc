@@ -10,18 +10,18 @@ namespace shoal::allocator {
 namespace {
 
 // A record's state is 0 when it is free. Otherwise it is a serial number (32 bits) that tells one
-// seat's tickets apart, the seat (29 bits), and the kind (3 bits).
+// holder's tickets apart, the holder (29 bits), and the kind (3 bits).
 enum Kind : uint8_t { kWriting = 1, kTicket, kReference, kPassedOn };
 
 constexpr uint64_t kFree = 0;
-constexpr uint32_t kMaxSeat = (1U << 29) - 1;
+constexpr uint32_t kMaxHolderId = (1U << 29) - 1;
 constexpr size_t kFirstRecords = 128;
 
-uint64_t State(Kind kind, uint32_t seat, uint32_t serial = 0) {
-  return uint64_t{serial} << 32 | uint64_t{seat} << 3 | kind;
+uint64_t State(Kind kind, uint32_t holder, uint32_t serial = 0) {
+  return uint64_t{serial} << 32 | uint64_t{holder} << 3 | kind;
 }
 Kind KindOf(uint64_t state) { return static_cast<Kind>(state & 7); }
-uint32_t SeatOf(uint64_t state) { return (state >> 3) & kMaxSeat; }
+uint32_t HolderOf(uint64_t state) { return (state >> 3) & kMaxHolderId; }
 
 }  // namespace
 
@@ -45,36 +45,37 @@ Ledger::Ledger(const ipc::SharedMemory& memory, size_t offset, size_t capacity)
       capacity_(capacity) {}
 
 absl::Status Ledger::TakeOwnership() {
-  SHOAL_RETURN_IF_ERROR(memory_.TakeSeat(kOwnerSeat));
-  seat_ = kOwnerSeat;
+  SHOAL_RETURN_IF_ERROR(memory_.TakeLivenessLock(kOwnerId));
+  holder_id_ = kOwnerId;
   return absl::OkStatus();
 }
 
-absl::Status Ledger::TakeSeat() {
-  if (seat_.has_value()) return absl::OkStatus();
-  const uint64_t seat = header_->guests.fetch_add(1) + 1;
-  if (seat == kOwnerSeat || seat > kMaxSeat) {
+absl::Status Ledger::BecomeHolder() {
+  if (holder_id_.has_value()) return absl::OkStatus();
+  const uint64_t holder = header_->guests.fetch_add(1) + 1;
+  if (holder == kOwnerId || holder > kMaxHolderId) {
     return absl::ResourceExhaustedError("too many processes have used one shared segment");
   }
-  SHOAL_RETURN_IF_ERROR(memory_.TakeSeat(static_cast<int>(seat)));
-  seat_ = seat;
+  SHOAL_RETURN_IF_ERROR(memory_.TakeLivenessLock(static_cast<int>(holder)));
+  holder_id_ = holder;
   return absl::OkStatus();
 }
 
 bool Ledger::HasGuests() const {
-  for (uint64_t seat = std::min<uint64_t>(header_->guests.load(), kMaxSeat); seat > 0; --seat) {
-    if (memory_.HeldByAnotherProcess(static_cast<int>(seat))) return true;
+  for (uint64_t holder = std::min<uint64_t>(header_->guests.load(), kMaxHolderId); holder > 0;
+       --holder) {
+    if (memory_.HeldByAnotherProcess(static_cast<int>(holder))) return true;
   }
   return false;
 }
 
-void Ledger::LeaveSeat() {
-  seat_.reset();
+void Ledger::ForgetHolderId() {
+  holder_id_.reset();
   may_have_open_claims_ = false;
 }
 
-bool Ledger::Seated(uint32_t seat) const {
-  return seat == seat_ || memory_.HeldByAnotherProcess(static_cast<int>(seat));
+bool Ledger::Present(uint32_t holder) const {
+  return holder == holder_id_ || memory_.HeldByAnotherProcess(static_cast<int>(holder));
 }
 
 size_t Ledger::RecordsInUse() const {
@@ -89,7 +90,8 @@ absl::StatusOr<uint32_t> Ledger::Write(Extent extent, uint64_t state) {
       const size_t index = cursor_++;
       Record& record = records_[index];
       uint64_t seen = record.state.load(std::memory_order_relaxed);
-      if (seen != kFree || !record.state.compare_exchange_strong(seen, State(kWriting, *seat_))) {
+      if (seen != kFree ||
+          !record.state.compare_exchange_strong(seen, State(kWriting, *holder_id_))) {
         continue;
       }
       record.offset.store(extent.offset, std::memory_order_release);
@@ -115,8 +117,8 @@ absl::StatusOr<uint32_t> Ledger::Write(Extent extent, uint64_t state) {
 }
 
 absl::StatusOr<Ledger::Claim> Ledger::Issue(Extent extent) {
-  SHOAL_RETURN_IF_ERROR(TakeSeat());
-  const uint64_t state = State(kTicket, *seat_, ++serial_);
+  SHOAL_RETURN_IF_ERROR(BecomeHolder());
+  const uint64_t state = State(kTicket, *holder_id_, ++serial_);
   SHOAL_ASSIGN_OR_RETURN(const uint32_t index, Write(extent, state));
   may_have_open_claims_ = true;
   return Claim{extent, index, state};
@@ -127,52 +129,52 @@ bool Ledger::HasOpenClaims() {
       may_have_open_claims_ &&
       std::any_of(records_, records_ + RecordsInUse(), [&](const Record& record) {
         const uint64_t state = record.state.load(std::memory_order_acquire);
-        return KindOf(state) == kTicket && SeatOf(state) == seat_;
+        return KindOf(state) == kTicket && HolderOf(state) == holder_id_;
       });
   return may_have_open_claims_;
 }
 
 bool Ledger::IsOpen(const Claim& claim) const {
   return claim.index < RecordsInUse() && records_[claim.index].state.load() == claim.state &&
-         Seated(SeatOf(claim.state));
+         Present(HolderOf(claim.state));
 }
 
 absl::StatusOr<uint32_t> Ledger::Redeem(const Claim& claim) {
   if (claim.index >= RecordsInUse() || KindOf(claim.state) != kTicket) {
     return absl::InvalidArgumentError("the ticket is damaged");
   }
-  SHOAL_RETURN_IF_ERROR(TakeSeat());
+  SHOAL_RETURN_IF_ERROR(BecomeHolder());
   // The data may well be intact, but an answer that depends on the owner's last sweep would make
   // programs fail at random.
-  if (!Seated(SeatOf(claim.state))) return SenderGoneError();
+  if (!Present(HolderOf(claim.state))) return SenderGoneError();
   Record& record = records_[claim.index];
   uint64_t expected = claim.state;
   if (record.state.load(std::memory_order_acquire) == expected &&
       record.offset.load(std::memory_order_relaxed) == claim.extent.offset &&
       record.size.load(std::memory_order_relaxed) == claim.extent.size &&
-      record.state.compare_exchange_strong(expected, State(kReference, *seat_))) {
+      record.state.compare_exchange_strong(expected, State(kReference, *holder_id_))) {
     return claim.index;
   }
-  if (!Seated(SeatOf(claim.state))) return SenderGoneError();
+  if (!Present(HolderOf(claim.state))) return SenderGoneError();
   return TicketUsedError();
 }
 
 absl::StatusOr<uint32_t> Ledger::Hold(Extent extent) {
-  SHOAL_RETURN_IF_ERROR(TakeSeat());
-  return Write(extent, State(kReference, *seat_));
+  SHOAL_RETURN_IF_ERROR(BecomeHolder());
+  return Write(extent, State(kReference, *holder_id_));
 }
 
 void Ledger::Release(uint32_t record, bool passed_on) {
   // Conditional, in case the program closed the segment's descriptor and so lost the record.
-  uint64_t expected = State(kReference, *seat_);
+  uint64_t expected = State(kReference, *holder_id_);
   records_[record].state.compare_exchange_strong(expected,
-                                                 passed_on ? State(kPassedOn, *seat_) : kFree);
+                                                 passed_on ? State(kPassedOn, *holder_id_) : kFree);
 }
 
 // True if it cleared a record, whose block a second sweep may find free.
 bool Ledger::SweepOnce(std::vector<uint64_t>& pinned) {
   pinned.clear();
-  std::map<uint32_t, bool> seated;
+  std::map<uint32_t, bool> present;
   bool cleared = false;
   const size_t in_use = RecordsInUse();
   for (size_t index = 0; index < in_use; ++index) {
@@ -182,8 +184,8 @@ bool Ledger::SweepOnce(std::vector<uint64_t>& pinned) {
     // If the record has been rewritten since, what it held was released and needs no pin.
     pinned.push_back(record.offset.load(std::memory_order_acquire));
     if (KindOf(state) != kPassedOn) {
-      const auto [known, added] = seated.try_emplace(SeatOf(state));
-      if (added) known->second = Seated(SeatOf(state));
+      const auto [known, added] = present.try_emplace(HolderOf(state));
+      if (added) known->second = Present(HolderOf(state));
       if (known->second) continue;
     }
     cleared |= record.state.compare_exchange_strong(state, kFree);

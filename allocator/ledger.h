@@ -1,10 +1,11 @@
 // Who holds which blocks of a segment, kept in the segment itself so that handing a block over
 // takes no message, no lock, and no help from its owner.
 //
-// Each process that takes part has a *seat* (see ipc::SharedMemory); the owner's is 0, and none is
-// used twice. A *record* pins one block on behalf of one seat, and is void once that seat is
-// empty. It starts as the sender's ticket, and one compare-and-swap makes it the receiver's
-// reference. The owner reuses a block when a *sweep* of the records finds none for it.
+// Each process that takes part is a *holder*, with an id and the liveness lock of that number (see
+// ipc::SharedMemory). The owner's id is 0, and none is used twice. A *record* pins one block on
+// behalf of one holder, and is void once that holder has gone. It starts as the sender's ticket,
+// and one compare-and-swap makes it the receiver's reference. The owner reuses a block when a
+// *sweep* of the records finds none for it.
 //
 // A sweep is not a snapshot. A receiver could pass the block on in a record that the sweep has
 // gone by, and release its own before the sweep gets there. So a reference that was ever passed
@@ -49,12 +50,12 @@ class Ledger {
 
   // Makes this process the owner. Call it before any other process can see the memory.
   absl::Status TakeOwnership();
-  bool owned() const { return seat_ == kOwnerSeat; }
+  bool owned() const { return holder_id_ == kOwnerId; }
   // False once the owner has died or retired the segment.
-  bool OwnerPresent() const { return Seated(kOwnerSeat); }
+  bool OwnerPresent() const { return Present(kOwnerId); }
 
-  // Gives this process a seat, unless it has one.
-  absl::Status TakeSeat();
+  // Gives this process a holder id, unless it has one.
+  absl::Status BecomeHolder();
   // Whether a process other than the owner has one.
   bool HasGuests() const;
 
@@ -78,14 +79,14 @@ class Ledger {
   // anyone once the owner is gone.
   std::vector<uint64_t> Sweep();
 
-  // In a forked child: gives up the parent's seat, which the child never held.
-  void LeaveSeat();
+  // In a forked child: gives up the parent's holder id, which the child never held.
+  void ForgetHolderId();
 
  private:
-  static constexpr uint32_t kOwnerSeat = 0;
+  static constexpr uint32_t kOwnerId = 0;
 
   struct alignas(64) Header {
-    std::atomic<uint64_t> guests;     // Seats given out, besides the owner's.
+    std::atomic<uint64_t> guests;     // Holder ids given out, besides the owner's.
     std::atomic<uint64_t> doublings;  // Of the number of records in use.
   };
 
@@ -96,7 +97,7 @@ class Ledger {
   };
   static_assert(sizeof(Record) == 24 && std::atomic<uint64_t>::is_always_lock_free);
 
-  bool Seated(uint32_t seat) const;
+  bool Present(uint32_t holder) const;
   size_t RecordsInUse() const;
   absl::StatusOr<uint32_t> Write(Extent extent, uint64_t state);
   bool SweepOnce(std::vector<uint64_t>& pinned);
@@ -106,7 +107,7 @@ class Ledger {
   Record* const records_;
   const size_t capacity_;
 
-  std::optional<uint32_t> seat_;
+  std::optional<uint32_t> holder_id_;
   uint32_t serial_ = 0;
   bool may_have_open_claims_ = false;
   // Write goes round the records, and makes room when a lap finds few that are free.

@@ -15,13 +15,13 @@ std::optional<Placement> Locate(const void* pointer, size_t bytes) {
   if (table == nullptr) return std::nullopt;
   const std::optional<BlockTable::Location> location = table->Locate(pointer, bytes);
   if (!location.has_value()) return std::nullopt;
-  return Placement{location->segment, location->offset, location->voucher};
+  return Placement{location->segment, location->offset, location->handle};
 }
 
 absl::StatusOr<std::shared_ptr<const std::byte>> View(const Placement& placement, size_t bytes,
                                                       Deadline deadline) {
   SHOAL_ASSIGN_OR_RETURN(std::shared_ptr<allocator::Segment> segment,
-                         BlockTable::Get().Attach(placement.segment, placement.voucher, deadline));
+                         BlockTable::Get().Attach(placement.segment, placement.handle, deadline));
   if (!segment->Contains(placement.offset, bytes)) {
     return absl::OutOfRangeError(absl::StrCat("a peer named ", bytes, " bytes at offset ",
                                               placement.offset, " of a segment that has ",

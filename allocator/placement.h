@@ -22,7 +22,7 @@ namespace shoal {
 struct Placement {
   Token segment;
   uint64_t offset = 0;
-  ipc::Voucher voucher;  // Of the process that located it.
+  ipc::FdHandle handle;  // Of the process that located it.
 };
 
 static_assert(std::has_unique_object_representations_v<Placement> && sizeof(Placement) == 56);

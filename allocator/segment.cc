@@ -102,8 +102,8 @@ absl::StatusOr<std::shared_ptr<Segment>> Segment::Open(std::shared_ptr<ipc::Shar
   segment->data_ = segment->memory_->data() + DataOffset(size);
   if (!on_gpu) return segment;
 
-  // The seat first: an owner that retires the segment marks it, and then looks for guests.
-  SHOAL_RETURN_IF_ERROR(segment->ledger_.TakeSeat());
+  // The lock first: an owner that retires the segment marks it, and then looks for guests.
+  SHOAL_RETURN_IF_ERROR(segment->ledger_.BecomeHolder());
   if (label.retired.load() != 0) return TicketUsedError();
   if (!segment->ledger_.OwnerPresent()) return OwnerGoneError();
   SHOAL_ASSIGN_OR_RETURN(const cuda::Gpu* gpu,
@@ -142,15 +142,15 @@ void Segment::Decommit(std::byte* start, size_t bytes) const {
   if (!cuda_) madvise(start, bytes, MADV_REMOVE);
 }
 
-absl::StatusOr<ipc::Voucher> Segment::Voucher() {
+absl::StatusOr<ipc::FdHandle> Segment::Handle() {
   if (offer_ == nullptr) {
-    SHOAL_ASSIGN_OR_RETURN(offer_, ipc::Offer::Create(memory_->fd()));
+    SHOAL_ASSIGN_OR_RETURN(offer_, ipc::FdExport::Create(memory_->fd()));
   }
-  return offer_->voucher();
+  return offer_->handle();
 }
 
 void Segment::Inherit() {
-  ledger_.LeaveSeat();
+  ledger_.ForgetHolderId();
   offer_.reset();
 }
 

@@ -53,9 +53,9 @@ class Segment {
   Ledger& ledger() { return ledger_; }
 
   // What lets a peer fetch the segment from this process, for as long as this object lives.
-  absl::StatusOr<ipc::Voucher> Voucher();
+  absl::StatusOr<ipc::FdHandle> Handle();
 
-  // In a forked child: forgets the parent's seat and voucher.
+  // In a forked child: forgets the parent's holder id and handle.
   void Inherit();
 
  private:
@@ -63,11 +63,11 @@ class Segment {
   static std::shared_ptr<Segment> Make(std::shared_ptr<ipc::SharedMemory> memory, size_t size);
 
   const std::shared_ptr<ipc::SharedMemory> memory_;
-  std::unique_ptr<CudaMemory> cuda_;  // Released before `memory_`, and so before the seat.
+  std::unique_ptr<CudaMemory> cuda_;  // Released before `memory_`, and so before the lock.
   std::byte* data_ = nullptr;
   const size_t size_;
   Ledger ledger_;
-  std::unique_ptr<ipc::Offer> offer_;
+  std::unique_ptr<ipc::FdExport> offer_;
 };
 
 // Why device memory can't be imported.

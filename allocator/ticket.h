@@ -17,7 +17,7 @@ namespace shoal::allocator {
 
 struct Ticket {
   Token segment;
-  ipc::Voucher voucher;  // The sender's, who need not be the segment's owner.
+  ipc::FdHandle handle;  // The sender's, who need not be the segment's owner.
   Ledger::Claim claim;
   cuda::IpcHandle written;  // For device memory: see handoffs.h.
 };

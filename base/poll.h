@@ -18,7 +18,7 @@ namespace shoal {
 inline absl::StatusOr<bool> PollUntil(Deadline deadline,
                                       absl::FunctionRef<absl::StatusOr<bool>()> done,
                                       Duration longest_pause = kWatchInterval) {
-  for (Duration pause = std::chrono::microseconds(100);; pause += pause / 4) {
+  for (Duration pause = std::chrono::microseconds(20);; pause += pause / 2) {
     const bool expired = deadline.Expired();  // First, so that `done` always has the last word.
     SHOAL_ASSIGN_OR_RETURN(const bool finished, done());
     if (finished || expired) return finished;

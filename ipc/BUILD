@@ -32,6 +32,7 @@ shoal_library(
         "//base:deadline",
         "//base:fork",
         "//base:interrupt",
+        "//base:poll",
         "//base:status",
         "//base:thread",
         "//base:token",

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/interrupt.h"
+#include "base/poll.h"
 #include "base/status.h"
 #include "base/thread.h"
 #include "base/wire.h"
@@ -112,26 +113,25 @@ absl::Status Probe(const Address& address) {
   return absl::IsUnavailable(status) ? absl::OkStatus() : status;
 }
 
-absl::StatusOr<std::unique_ptr<Offer>> Offer::Create(int fd) {
+absl::StatusOr<std::unique_ptr<FdExport>> FdExport::Create(int fd) {
   SHOAL_ASSIGN_OR_RETURN(const Address address, OwnAddress());
   const Token secret = Token::Random();
   PerProcess<Endpoint>().Add(secret, fd);
-  return std::unique_ptr<Offer>(new Offer({address, secret}));
+  return std::unique_ptr<FdExport>(new FdExport({address, secret}));
 }
 
-Offer::~Offer() {
-  if (!stamp_.inherited()) PerProcess<Endpoint>().Withdraw(voucher_.secret);
+FdExport::~FdExport() {
+  if (!stamp_.inherited()) PerProcess<Endpoint>().Withdraw(handle_.secret);
 }
 
-absl::StatusOr<UniqueFd> Fetch(const Voucher& voucher, Deadline deadline) {
-  absl::StatusOr<UninheritedFd> socket = Connect(voucher.address);
-  while (absl::IsUnavailable(socket.status()) && !deadline.Expired()) {
-    SHOAL_RETURN_IF_ERROR(CheckInterrupt());
-    std::this_thread::sleep_for(kWatchInterval);
-    socket = Connect(voucher.address);
-  }
+absl::StatusOr<UniqueFd> Fetch(const FdHandle& handle, Deadline deadline) {
+  absl::StatusOr<UninheritedFd> socket;
+  SHOAL_RETURN_IF_ERROR(PollUntil(deadline, [&] {
+                          socket = Connect(handle.address);
+                          return !absl::IsUnavailable(socket.status());
+                        }).status());
   if (!socket.ok()) return socket.status();
-  SHOAL_RETURN_IF_ERROR(Send(socket->get(), Encode(voucher.secret)));
+  SHOAL_RETURN_IF_ERROR(Send(socket->get(), Encode(handle.secret)));
   SHOAL_ASSIGN_OR_RETURN(Message reply, Receive(socket->get(), deadline));
   if (reply.bytes != kReply) {
     return absl::ResourceExhaustedError("the peer could not pass a descriptor: " + reply.bytes);

@@ -19,7 +19,7 @@ namespace shoal::ipc {
 using Address = Token;
 
 // What a peer needs to fetch an offered descriptor.
-struct Voucher {
+struct FdHandle {
   Address address;
   Token secret;
 };
@@ -31,29 +31,29 @@ absl::StatusOr<Address> OwnAddress();
 // same user. NotFound if nothing listens there, PermissionDenied for another user.
 absl::Status Probe(const Address& address);
 
-// Makes a descriptor available, until destroyed, to holders of the voucher.
-class Offer {
+// Makes a descriptor available, until destroyed, to holders of the handle.
+class FdExport {
  public:
   // `fd` is borrowed, and must stay open for as long as the offer stands.
-  static absl::StatusOr<std::unique_ptr<Offer>> Create(int fd);
+  static absl::StatusOr<std::unique_ptr<FdExport>> Create(int fd);
 
-  Offer(const Offer&) = delete;
-  Offer& operator=(const Offer&) = delete;
-  ~Offer();
+  FdExport(const FdExport&) = delete;
+  FdExport& operator=(const FdExport&) = delete;
+  ~FdExport();
 
-  const Voucher& voucher() const { return voucher_; }
+  const FdHandle& handle() const { return handle_; }
 
  private:
-  explicit Offer(const Voucher& voucher) : voucher_(voucher) {}
+  explicit FdExport(const FdHandle& handle) : handle_(handle) {}
 
-  Voucher voucher_;
+  FdHandle handle_;
   ProcessStamp stamp_;
 };
 
 // A duplicate of the offered descriptor. NotFound if its process is gone, PermissionDenied if the
 // offer is withdrawn or was never made, ResourceExhausted if either side is at a limit of the
 // system's. Thread-safe, like everything in this file.
-absl::StatusOr<UniqueFd> Fetch(const Voucher& voucher, Deadline deadline);
+absl::StatusOr<UniqueFd> Fetch(const FdHandle& handle, Deadline deadline);
 
 }  // namespace shoal::ipc
 

@@ -19,8 +19,8 @@
 namespace shoal::ipc {
 
 // Keeps this process to one descriptor for each memory: closing a second one would drop the
-// process's seats. An entry stands from before its descriptor opens until after it closes, and is
-// expired while either is under way.
+// process's liveness locks. An entry stands from before its descriptor opens until after it closes,
+// and is expired while either is under way.
 class SharedMemoryTable {
  public:
   absl::StatusOr<std::shared_ptr<SharedMemory>> FindOrOpen(
@@ -80,8 +80,8 @@ absl::StatusOr<UniqueFd> CreateSealedFile(const char* label, size_t size) {
   return fd;
 }
 
-struct flock SeatLock(int seat) {
-  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
+struct flock LockOfByte(int holder) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = holder, .l_len = 1};
 }
 
 }  // namespace
@@ -92,9 +92,9 @@ absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Create(const char* l
 }
 
 absl::StatusOr<std::shared_ptr<SharedMemory>> SharedMemory::Attach(const Token& id,
-                                                                   const Voucher& voucher,
+                                                                   const FdHandle& handle,
                                                                    Deadline deadline) {
-  return PerProcess<SharedMemoryTable>().FindOrOpen(id, [&] { return Fetch(voucher, deadline); });
+  return PerProcess<SharedMemoryTable>().FindOrOpen(id, [&] { return Fetch(handle, deadline); });
 }
 
 // Before Linux 6.11, any signal interrupts fallocate, which then gives back all that it has got. So
@@ -118,14 +118,14 @@ absl::Status SharedMemory::Reserve(size_t offset, size_t size) const {
   return absl::OkStatus();
 }
 
-absl::Status SharedMemory::TakeSeat(int seat) const {
-  struct flock lock = SeatLock(seat);
+absl::Status SharedMemory::TakeLivenessLock(int holder) const {
+  struct flock lock = LockOfByte(holder);
   if (fcntl(fd(), F_SETLK, &lock) != 0) return ErrnoError("locking shared memory");
   return absl::OkStatus();
 }
 
-bool SharedMemory::HeldByAnotherProcess(int seat) const {
-  struct flock lock = SeatLock(seat);
+bool SharedMemory::HeldByAnotherProcess(int holder) const {
+  struct flock lock = LockOfByte(holder);
   // A query that fails is no evidence of a death.
   return fcntl(fd(), F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }

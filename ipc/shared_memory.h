@@ -22,9 +22,9 @@ class SharedMemory {
   // /proc/PID/maps.
   static absl::StatusOr<std::shared_ptr<SharedMemory>> Create(const char* label, size_t size);
 
-  // The memory `id`, fetched with `voucher` unless this process has it already.
+  // The memory `id`, fetched with `handle` unless this process has it already.
   static absl::StatusOr<std::shared_ptr<SharedMemory>> Attach(const Token& id,
-                                                              const Voucher& voucher,
+                                                              const FdHandle& handle,
                                                               Deadline deadline);
 
   SharedMemory(const SharedMemory&) = delete;
@@ -39,11 +39,11 @@ class SharedMemory {
   // After an error, a part of the range may have pages.
   absl::Status Reserve(size_t offset, size_t size) const;
 
-  // Seats tell peers whether a process is still there. A seat is a POSIX record lock on one byte:
+  // A liveness lock tells peers that a process is still there. It is a POSIX record lock on a byte:
   // the kernel drops it when the process dies (reaped or not) or lets go of this memory, a forked
   // child does not inherit it, and it needs neither pidfd nor a shared PID namespace.
-  absl::Status TakeSeat(int seat) const;
-  bool HeldByAnotherProcess(int seat) const;
+  absl::Status TakeLivenessLock(int holder) const;
+  bool HeldByAnotherProcess(int holder) const;
 
  private:
   SharedMemory(const Token& id, UniqueFd fd, Mapping mapping)

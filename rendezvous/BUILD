@@ -91,6 +91,7 @@ shoal_library(
         "//base:deadline",
         "//base:fork",
         "//base:interrupt",
+        "//base:poll",
         "//base:status",
         "@absl",
     ],

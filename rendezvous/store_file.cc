@@ -27,9 +27,9 @@ struct Range {
   off_t length;
 };
 constexpr Range kTurn = {0, 1};
-constexpr Range kSeat = {1, 1};
-constexpr Range kCountedSeat = {2, 1};
-constexpr Range kBothSeats = {1, 2};
+constexpr Range kUserLock = {1, 1};
+constexpr Range kCountedUserLock = {2, 1};
+constexpr Range kBothUserLocks = {1, 2};
 constexpr Range kAllLocks = {0, 3};
 
 // The log is rewritten at twice its shortest size plus this, so that a write costs constant time
@@ -125,10 +125,10 @@ absl::StatusOr<bool> StoreFile::TryOpen(int flags, bool counted,
     SHOAL_ASSIGN_OR_RETURN(const bool locked, TryLock(fd_.get(), kTurn, F_WRLCK));
     // The last user may have removed the file since it was opened.
     if (!locked || IsDetached()) return false;
-    // Seats change only within a turn, so whoever has the turn can tell whether it is alone.
-    SHOAL_ASSIGN_OR_RETURN(const bool seated,
-                           TryLock(fd_.get(), counted ? kBothSeats : kSeat, F_RDLCK));
-    if (!seated) return false;
+    // User locks change only within a turn, so whoever has the turn can tell whether it is alone.
+    SHOAL_ASSIGN_OR_RETURN(const bool is_user,
+                           TryLock(fd_.get(), counted ? kBothUserLocks : kUserLock, F_RDLCK));
+    if (!is_user) return false;
     SHOAL_RETURN_IF_ERROR(enter());
     Unlock(fd_.get(), kTurn);
     return true;
@@ -139,7 +139,7 @@ absl::StatusOr<bool> StoreFile::TryOpen(int flags, bool counted,
 }
 
 absl::Status StoreFile::Enter(uint32_t world_size) {
-  SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kSeat));
+  SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kUserLock));
   absl::Status loaded = LoadWithTurn();
   if (!loaded.ok() && !(alone && absl::IsDataLoss(loaded))) return loaded;
   // A file without users is either waiting for the rest of its job, or left over.
@@ -174,9 +174,9 @@ absl::Status StoreFile::StartJob() {
 absl::StatusOr<bool> StoreFile::TryLeave() {
   if (!is_open()) return true;
   return TryWithTurn([&]() -> absl::Status {
-    SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kSeat));
+    SHOAL_ASSIGN_OR_RETURN(const bool alone, NobodyElseHolds(fd_.get(), kUserLock));
     // Uncounted users don't delay parking: a forked child often ends without closing anything.
-    SHOAL_ASSIGN_OR_RETURN(const bool none_counted, NobodyElseHolds(fd_.get(), kCountedSeat));
+    SHOAL_ASSIGN_OR_RETURN(const bool none_counted, NobodyElseHolds(fd_.get(), kCountedUserLock));
     if (none_counted && !IsDetached()) {
       SHOAL_RETURN_IF_ERROR(LoadWithTurn());
       if (commit_.joined < commit_.world_size) {
@@ -205,7 +205,7 @@ void StoreFile::Close() {
 
 absl::StatusOr<bool> StoreFile::TryRead() {
   // Taking a lock, even one already held, makes an NFS client check its cache with the server.
-  SHOAL_RETURN_IF_ERROR(TryLock(fd_.get(), kSeat, F_RDLCK).status());
+  SHOAL_RETURN_IF_ERROR(TryLock(fd_.get(), kUserLock, F_RDLCK).status());
   SHOAL_ASSIGN_OR_RETURN(const Load load, LoadChanges());
   if (load == Load::kCurrent) return true;
   return TryWithTurn([&] { return LoadWithTurn(); });
@@ -306,7 +306,7 @@ absl::Status StoreFile::Publish(Commit next) {
   return absl::OkStatus();
 }
 
-// In place, since the users' seats are on this inode. The snapshot goes behind the log and then to
+// In place, since the users' locks are on this inode. The snapshot goes behind the log and then to
 // the front, so neither copy overwrites the log that is committed at the time.
 absl::Status StoreFile::Compact() {
   const std::string snapshot = table_.Snapshot();

@@ -1,7 +1,7 @@
 // One user's hold on a FileStore's file, and its copy of the contents.
 //
 // Locks on single bytes coordinate the users. One at a time has the "turn", to write. All share the
-// "seat" while they have the file open, which tells a live job from a dead one; those that count
+// user lock while they have the file open, which tells a live job from a dead one; those that count
 // toward the world size share a second. The locks belong to the open file, so the kernel drops them
 // at a death, and a forked child has none. Readers need no turn: they trust what they have read if
 // the log was not rewritten meanwhile.

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/interrupt.h"
+#include "base/poll.h"
 #include "base/status.h"
 
 namespace shoal {
@@ -132,22 +133,16 @@ void StoreSession::Leave() {
 // The kernel's own wait for a lock has no deadline, so this polls.
 absl::Status StoreSession::Retry(Duration timeout,
                                  absl::FunctionRef<absl::StatusOr<bool>()> attempt) {
-  const Deadline deadline = Deadline::After(timeout);
-  for (Duration pause = kFirstPause;; pause = std::min(2 * pause, kWatchInterval)) {
-    {
-      const std::lock_guard lock(mutex_);
-      if (left_) return absl::CancelledError("the process is exiting");
-      SHOAL_ASSIGN_OR_RETURN(const bool done, attempt());
-      if (done) return absl::OkStatus();
-    }
-    if (deadline.Expired()) {
-      return absl::DeadlineExceededError(
-          absl::StrCat("another process has kept the file locked for ", FormatDuration(timeout),
-                       ". Look for one that is stopped"));
-    }
-    SHOAL_RETURN_IF_ERROR(CheckInterrupt());
-    std::this_thread::sleep_for(pause);
-  }
+  SHOAL_ASSIGN_OR_RETURN(const bool done,
+                         PollUntil(Deadline::After(timeout), [&]() -> absl::StatusOr<bool> {
+                           const std::lock_guard lock(mutex_);
+                           if (left_) return absl::CancelledError("the process is exiting");
+                           return attempt();
+                         }));
+  if (done) return absl::OkStatus();
+  return absl::DeadlineExceededError(absl::StrCat("another process has kept the file locked for ",
+                                                  FormatDuration(timeout),
+                                                  ". Look for one that is stopped"));
 }
 
 absl::Status StoreSession::Use(Duration timeout,

@@ -98,17 +98,17 @@ absl::StatusOr<std::string> Launcher::Prepare() {
   SHOAL_RETURN_IF_ERROR(SHOAL_CUDA(*gpu_, cuMemsetD8Async, cuda::AddressOf(own->data()), 0,
                                    sizeof(RankMemory), stream_.cuda_handle()));
   SHOAL_RETURN_IF_ERROR(stream_.Record().Synchronize(Deadline::Never()));
-  SHOAL_ASSIGN_OR_RETURN(const ipc::Voucher voucher, own->Voucher());
-  return Encode(own->id(), voucher);
+  SHOAL_ASSIGN_OR_RETURN(const ipc::FdHandle handle, own->Handle());
+  return Encode(own->id(), handle);
 }
 
 absl::Status Launcher::Attach(const std::vector<std::string>& offers, Deadline deadline) {
   for (int rank = 0; rank < next_.size; ++rank) {
     const auto open = [&]() -> absl::Status {
       Token id;
-      ipc::Voucher voucher;
-      if (!Decode(offers[rank], id, voucher)) return absl::DataLossError("a damaged message");
-      SHOAL_ASSIGN_OR_RETURN(auto memory, ipc::SharedMemory::Attach(id, voucher, deadline));
+      ipc::FdHandle handle;
+      if (!Decode(offers[rank], id, handle)) return absl::DataLossError("a damaged message");
+      SHOAL_ASSIGN_OR_RETURN(auto memory, ipc::SharedMemory::Attach(id, handle, deadline));
       SHOAL_ASSIGN_OR_RETURN(segments_[rank], Segment::Open(std::move(memory), stream_.gpu()));
       return absl::OkStatus();
     };

@@ -25,7 +25,7 @@ struct ProcessName {
 // The memory as the machine's first rank makes it. Empty on the others.
 struct Founding {
   std::shared_ptr<ipc::SharedMemory> memory;
-  std::unique_ptr<ipc::Offer> offer;
+  std::unique_ptr<ipc::FdExport> offer;
 };
 
 absl::StatusOr<std::string> Announce(int rank, size_t size, Founding& founding) {
@@ -34,11 +34,11 @@ absl::StatusOr<std::string> Announce(int rank, size_t size, Founding& founding) 
                                               " ranks on one machine, and this one has ", size));
   }
   const CpuAllowance cpus = CpuAllowance::OfThisProcess();
-  if (rank != 0) return Encode(cpus, Token(), ipc::Voucher());
+  if (rank != 0) return Encode(cpus, Token(), ipc::FdHandle());
   SHOAL_ASSIGN_OR_RETURN(founding.memory,
                          ipc::SharedMemory::Create("shoal-group", Layout(size).total_bytes()));
-  SHOAL_ASSIGN_OR_RETURN(founding.offer, ipc::Offer::Create(founding.memory->fd()));
-  return Encode(cpus, founding.memory->id(), founding.offer->voucher());
+  SHOAL_ASSIGN_OR_RETURN(founding.offer, ipc::FdExport::Create(founding.memory->fd()));
+  return Encode(cpus, founding.memory->id(), founding.offer->handle());
 }
 
 }  // namespace
@@ -56,15 +56,15 @@ absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::Create(Rendezvous& r
   const auto attach = [&]() -> absl::StatusOr<std::string> {
     CpuAllowance cpus;
     Token id;
-    ipc::Voucher voucher;
+    ipc::FdHandle handle;
     for (auto member = members.rbegin(); member != members.rend(); ++member) {  // The founder last.
       CpuAllowance theirs;
-      if (!Decode(announcements[*member], theirs, id, voucher)) {
+      if (!Decode(announcements[*member], theirs, id, handle)) {
         return absl::DataLossError(rendezvous.names()[*member] + " wrote a damaged message");
       }
       cpus.Merge(theirs);
     }
-    auto memory = ipc::SharedMemory::Attach(id, voucher, Deadline::After(rendezvous.timeout()));
+    auto memory = ipc::SharedMemory::Attach(id, handle, Deadline::After(rendezvous.timeout()));
     if (!memory.ok()) return Annotate("attaching to the memory of " + names[0], memory.status());
     const Layout layout(members.size());
     if ((*memory)->size() != layout.total_bytes()) {
@@ -73,7 +73,7 @@ absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::Create(Rendezvous& r
     // Each rank reserves its own part, which places it on that rank's NUMA node.
     const size_t begin = rank == 0 ? 0 : layout.Region(rank);
     SHOAL_RETURN_IF_ERROR((*memory)->Reserve(begin, layout.RingAt(rank, 0) - begin));
-    SHOAL_RETURN_IF_ERROR((*memory)->TakeSeat(rank));
+    SHOAL_RETURN_IF_ERROR((*memory)->TakeLivenessLock(rank));
     segment.reset(
         new GroupSegment(rank, names, members.size() > cpus.cores(), *memory, (*memory)->data()));
     return "";

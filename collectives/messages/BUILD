@@ -18,7 +18,10 @@ shoal_library(
 
 shoal_library(
     name = "message_matcher",
-    srcs = ["message_matcher.cc"],
+    srcs = [
+        "message_matcher.cc",
+        "send_cycles.cc",
+    ],
     hdrs = ["message_matcher.h"],
     deps = [
         ":channel",

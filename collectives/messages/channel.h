@@ -28,7 +28,7 @@ struct Frame {
     // From a receiver that is over its budget for unexpected messages, and that has room again.
     kThrottle,
     kResume,
-    // See MessageMatcher::Probe.
+    // See send_cycles.cc.
     kProbe,
     kCycle,
     // From the channel itself: ReceiveBulk has ended.

@@ -6,7 +6,7 @@
 // sent, and nothing large waits in front of something small.
 //
 // Unexpected messages have one budget. Past it, senders are told to announce small messages too.
-// Only a cycle of ranks that all wait in sends can exceed it: see Probe.
+// Only a cycle of ranks that all wait in sends can exceed it: see send_cycles.cc.
 
 #ifndef SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
 #define SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_

@@ -1,6 +1,8 @@
-load("//tools:rules.bzl", "shoal_library", "shoal_test")
+load("//tools:rules.bzl", "shoal_library")
 
 package(default_visibility = ["//tests:__subpackages__"])
+
+exports_files(["data/file_store_v1.bin"])
 
 shoal_library(
     name = "ranks",
@@ -25,63 +27,6 @@ shoal_library(
     ],
 )
 
-shoal_test(
-    name = "file_store_test",
-    deps = [
-        ":ranks",
-        "//base:interrupt",
-        "//rendezvous:file_store",
-        "//rendezvous:file_watch",
-    ],
-)
-
-shoal_test(
-    name = "file_store_faults_test",
-    data = ["data/file_store_v1.bin"],
-    deps = [
-        ":ranks",
-        "//base:interrupt",
-        "//rendezvous:file_store",
-        "//rendezvous:store_format",
-    ],
-)
-
-shoal_test(
-    name = "base_test",
-    deps = [
-        ":ranks",
-        "//base:deadline",
-        "//base:event_count",
-        "//base:fork",
-        "//base:mapping",
-        "//base:status",
-        "//base:thread",
-        "//base:token",
-        "//base:unique_fd",
-        "//base:wire",
-    ],
-)
-
-shoal_test(
-    name = "ipc_test",
-    deps = [
-        ":ranks",
-        "//base:wire",
-        "//ipc:endpoint",
-        "//ipc:shared_memory",
-        "//ipc:socket",
-    ],
-)
-
-shoal_test(
-    name = "reduce_test",
-    deps = [
-        ":reduce_reference",
-        "//collectives/reduce",
-        "@highway",
-    ],
-)
-
 shoal_library(
     name = "gate",
     testonly = True,
@@ -100,39 +45,6 @@ shoal_library(
         ":gate",
         ":ranks",
         "//allocator",
-    ],
-)
-
-shoal_test(
-    name = "stream_test",
-    deps = [
-        ":gate",
-        ":ranks",
-        "//base:interrupt",
-        "//stream",
-    ],
-)
-
-shoal_test(
-    name = "allocator_test",
-    deps = [
-        ":blocks",
-        "//allocator",
-        "//allocator:available_memory",
-        "//allocator:placement",
-        "@absl",
-    ],
-)
-
-shoal_test(
-    name = "sharing_test",
-    deps = [
-        ":blocks",
-        "//allocator",
-        "//allocator:placement",
-        "//base:unique_fd",
-        "//base:wire",
-        "@absl",
     ],
 )
 
@@ -184,81 +96,14 @@ shoal_library(
     alwayslink = True,
 )
 
-shoal_test(
-    name = "shm_test",
-    deps = [
-        ":cases",
-        ":conformance",
-        ":groups",
-        "//allocator",
-        "//collectives/shm:tuning",
-    ],
-)
-
-shoal_test(
-    name = "process_group_test",
-    deps = [
-        ":cases",
-        ":groups",
-        "//allocator",
-        "//backend:process_group",
-        "//rendezvous:file_store",
-        "//stream",
-    ],
-)
-
-shoal_test(
-    name = "hot_path_test",
-    deps = [
-        ":cases",
-        ":groups",
-    ],
-)
-
-shoal_test(
-    name = "rendezvous_test",
-    deps = [
-        ":groups",
-        "//base:settings",
-        "//rendezvous",
-        "//rendezvous:file_store",
-    ],
-)
-
-shoal_test(
-    name = "hierarchical_test",
-    deps = [
-        ":cases",
-        ":conformance",
-        ":groups",
-        "//base:settings",
-        "//collectives/gloo:gloo_network",
-        "//collectives/hierarchical:tuning",
-        "//collectives/reduce",
-        "//rendezvous:file_store",
-    ],
-)
-
-shoal_test(
-    name = "soak_test",
-    deps = [
-        ":cases",
-        ":groups",
-        ":memory_network",
-        "//collectives:signature",
-        "//collectives/gloo:gloo_network",
-        "@absl",
-    ],
-)
-
 # For ThreadSanitizer, under which their ranks are threads.
 test_suite(
     name = "protocol_tests",
     tests = [
-        ":machines_in_memory_test",
-        ":process_group_test",
-        ":shm_test",
-        ":soak_test",
+        "//tests/cc/backend:process_group_test",
+        "//tests/cc/backend:soak_test",
+        "//tests/cc/collectives:machines_in_memory_test",
+        "//tests/cc/collectives:shm_test",
         "//tests/cuda:kernel_test",
     ],
 )
@@ -274,39 +119,5 @@ shoal_library(
         "//collectives/gloo:address_book",
         "//collectives/gloo:network",
         "@absl",
-    ],
-)
-
-shoal_test(
-    name = "group_test",
-    deps = [
-        ":groups",
-        "//base:status",
-        "//base:unique_fd",
-        "//base:version",
-        "//base:wire",
-        "//collectives/group:group_segment",
-        "//collectives/messages:channel",
-        "//collectives/net:control_handshake",
-        "//rendezvous:file_store",
-        "@absl",
-    ],
-)
-
-shoal_test(
-    name = "machines_in_memory_test",
-    deps = [
-        ":conformance",
-        ":groups",
-        ":memory_network",
-    ],
-)
-
-shoal_test(
-    name = "messages_test",
-    deps = [
-        ":groups",
-        "//collectives/gloo:gloo_network",
-        "//collectives/messages:message_matcher",
     ],
 )

@@ -33,7 +33,7 @@ Mapping SharedPage() {
 
 bool IsOpen(int fd) { return fcntl(fd, F_GETFD) >= 0; }
 
-TEST(BellTest, LosesNoWakeUpBetweenProcesses) {
+TEST(EventCountTest, LosesNoWakeUpBetweenProcesses) {
   struct Shared {
     EventCount event;
     std::atomic<int> turn;
@@ -46,7 +46,7 @@ TEST(BellTest, LosesNoWakeUpBetweenProcesses) {
     const Deadline deadline = Deadline::After(100s);
     for (int turn = rank; turn < kTurns; turn += 3) {
       for (uint32_t key = shared.event.PrepareWait(); shared.turn != turn;
-           key = shared.event.Arm()) {
+           key = shared.event.PrepareWait()) {
         shared.event.Wait(key, deadline.Remaining());
         ASSERT_FALSE(deadline.Expired());
       }
@@ -57,7 +57,7 @@ TEST(BellTest, LosesNoWakeUpBetweenProcesses) {
   EXPECT_EQ(shared.turn, kTurns);
 }
 
-TEST(BellTest, SleepEndsAtItsLimitOrAtAnEarlierRing) {
+TEST(EventCountTest, WaitEndsAtItsLimitOrAtAnEarlierNotify) {
   const Deadline deadline = Deadline::After(60s);
   EventCount event;
   event.Wait(event.PrepareWait(), 1ms);

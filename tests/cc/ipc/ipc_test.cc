@@ -56,10 +56,10 @@ class Peer {
     EXPECT_EQ(waitid(P_PID, pid_, &info, WEXITED | WSTOPPED | WNOWAIT), 0);
   }
 
-  Voucher voucher() const {
-    Voucher voucher;
-    EXPECT_TRUE(Decode(reply_, voucher));
-    return voucher;
+  FdHandle handle() const {
+    FdHandle handle;
+    EXPECT_TRUE(Decode(reply_, handle));
+    return handle;
   }
 
  private:
@@ -68,7 +68,9 @@ class Peer {
   std::string reply_;
 };
 
-std::string OfferForever(int fd) { return Encode(Offer::Create(fd).value().release()->voucher()); }
+std::string OfferForever(int fd) {
+  return Encode(FdExport::Create(fd).value().release()->handle());
+}
 
 // Returns in both processes, once the child's fork handlers have run.
 void ForkAChild() {
@@ -89,9 +91,9 @@ class IpcTest : public ::testing::Test {
 
 TEST_F(IpcTest, PeerAttachesToTheSameMemory) {
   const Peer owner([&] { return OfferForever(memory_->fd()); });
-  EXPECT_OK(Probe(owner.voucher().address));
+  EXPECT_OK(Probe(owner.handle().address));
   RunProcesses(3, [&](int rank) {
-    const auto attached = SharedMemory::Attach(memory_->id(), owner.voucher(), Soon()).value();
+    const auto attached = SharedMemory::Attach(memory_->id(), owner.handle(), Soon()).value();
     ASSERT_EQ(attached->size(), 8192);
     ASSERT_NE(attached->data(), memory_->data());
     attached->data()[8000 + rank] = std::byte(rank + 1);
@@ -104,7 +106,7 @@ TEST_F(IpcTest, ThreadsShareOneMapping) {
   const Token id = Token::Random();
   std::shared_ptr<SharedMemory> attached[4];
   testing::RunThreads(4, [&](int thread) {
-    attached[thread] = SharedMemory::Attach(id, owner.voucher(), Soon()).value();
+    attached[thread] = SharedMemory::Attach(id, owner.handle(), Soon()).value();
   });
   for (const auto& memory : attached) EXPECT_EQ(memory, attached[0]);
 }
@@ -112,30 +114,30 @@ TEST_F(IpcTest, ThreadsShareOneMapping) {
 TEST_F(IpcTest, MemoryCantShrinkAndAnUnsealedFileIsRefused) {
   EXPECT_NE(ftruncate(memory_->fd(), 1), 0);
   const Peer owner([] { return OfferForever(memfd_create("unsealed", 0)); });
-  EXPECT_EQ(SharedMemory::Attach(Token::Random(), owner.voucher(), Soon()).status().code(),
+  EXPECT_EQ(SharedMemory::Attach(Token::Random(), owner.handle(), Soon()).status().code(),
             StatusCode::kFailedPrecondition);
 }
 
 TEST_F(IpcTest, WrongSecretGetsNothing) {
   const Peer owner([&] { return OfferForever(memory_->fd()); });
-  Voucher guess = owner.voucher();
+  FdHandle guess = owner.handle();
   guess.secret.low ^= 1;
   EXPECT_EQ(Fetch(guess, Soon()).status().code(), StatusCode::kPermissionDenied);
-  EXPECT_OK(Fetch(owner.voucher(), Soon()));
+  EXPECT_OK(Fetch(owner.handle(), Soon()));
 }
 
 TEST_F(IpcTest, WithdrawnOfferGetsNothing) {
-  const Peer owner([&] { return Encode(Offer::Create(memory_->fd()).value()->voucher()); });
-  EXPECT_EQ(Fetch(owner.voucher(), Soon()).status().code(), StatusCode::kPermissionDenied);
+  const Peer owner([&] { return Encode(FdExport::Create(memory_->fd()).value()->handle()); });
+  EXPECT_EQ(Fetch(owner.handle(), Soon()).status().code(), StatusCode::kPermissionDenied);
 }
 
 TEST_F(IpcTest, SilentAndGarbledCallersHoldUpNobody) {
   const Peer owner([&] { return OfferForever(memory_->fd()); });
-  const UninheritedFd silent = Connect(owner.voucher().address).value();
-  const UninheritedFd garbled = Connect(owner.voucher().address).value();
+  const UninheritedFd silent = Connect(owner.handle().address).value();
+  const UninheritedFd garbled = Connect(owner.handle().address).value();
   ASSERT_OK(Send(garbled.get(), "not a token"));
   EXPECT_EQ(Receive(garbled.get(), Soon()).status().code(), StatusCode::kNotFound);
-  EXPECT_OK(Fetch(owner.voucher(), Soon()));
+  EXPECT_OK(Fetch(owner.handle(), Soon()));
 }
 
 TEST_F(IpcTest, CallerRefusesAnotherUsersEndpoint) {
@@ -143,8 +145,8 @@ TEST_F(IpcTest, CallerRefusesAnotherUsersEndpoint) {
   const Peer owner([&] { return OfferForever(memory_->fd()); });
   RunProcesses(1, [&](int) {
     ASSERT_EQ(setuid(kNobody), 0);
-    EXPECT_EQ(Probe(owner.voucher().address).code(), StatusCode::kPermissionDenied);
-    EXPECT_EQ(Fetch(owner.voucher(), Soon()).status().code(), StatusCode::kPermissionDenied);
+    EXPECT_EQ(Probe(owner.handle().address).code(), StatusCode::kPermissionDenied);
+    EXPECT_EQ(Fetch(owner.handle(), Soon()).status().code(), StatusCode::kPermissionDenied);
   });
 }
 
@@ -162,34 +164,34 @@ TEST_F(IpcTest, ListenerRefusesAnotherUser) {
 TEST_F(IpcTest, StoppedOwnerTimesOut) {
   const Peer owner([&] { return OfferForever(memory_->fd()); });
   owner.Signal(SIGSTOP);
-  EXPECT_EQ(Fetch(owner.voucher(), Deadline::After(30ms)).status().code(),
+  EXPECT_EQ(Fetch(owner.handle(), Deadline::After(30ms)).status().code(),
             StatusCode::kDeadlineExceeded);
 }
 
 TEST_F(IpcTest, DeathShowsThroughAZombieAndALivingChild) {
   const Peer owner([&] {
-    memory_->TakeSeat(3).IgnoreError();
-    std::string voucher = OfferForever(memory_->fd());
+    memory_->TakeLivenessLock(3).IgnoreError();
+    std::string handle = OfferForever(memory_->fd());
     ForkAChild();
-    return voucher;
+    return handle;
   });
   EXPECT_TRUE(memory_->HeldByAnotherProcess(3));
   EXPECT_FALSE(memory_->HeldByAnotherProcess(2));
-  EXPECT_FALSE(memory_->TakeSeat(3).ok());
+  EXPECT_FALSE(memory_->TakeLivenessLock(3).ok());
   owner.Signal(SIGKILL);
   EXPECT_FALSE(memory_->HeldByAnotherProcess(3));
-  EXPECT_EQ(Probe(owner.voucher().address).code(), StatusCode::kNotFound);
-  EXPECT_EQ(Fetch(owner.voucher(), Soon()).status().code(), StatusCode::kNotFound);
+  EXPECT_EQ(Probe(owner.handle().address).code(), StatusCode::kNotFound);
+  EXPECT_EQ(Fetch(owner.handle(), Soon()).status().code(), StatusCode::kNotFound);
 }
 
-TEST_F(IpcTest, StoppedProcessKeepsItsSeat) {
-  const Peer peer([&] { return memory_->TakeSeat(0).ToString(); });
+TEST_F(IpcTest, StoppedProcessKeepsItsLivenessLock) {
+  const Peer peer([&] { return memory_->TakeLivenessLock(0).ToString(); });
   peer.Signal(SIGSTOP);
   EXPECT_TRUE(memory_->HeldByAnotherProcess(0));
 }
 
-TEST_F(IpcTest, SeatSurvivesASecondAttachAndAChildsExit) {
-  ASSERT_OK(memory_->TakeSeat(0));
+TEST_F(IpcTest, LivenessLockSurvivesASecondAttachAndAChildsExit) {
+  ASSERT_OK(memory_->TakeLivenessLock(0));
   EXPECT_EQ(SharedMemory::Attach(memory_->id(), {}, Soon()).value(), memory_);
   for (int child = 0; child < 2; ++child) {
     RunProcesses(1, [&](int) { EXPECT_TRUE(memory_->HeldByAnotherProcess(0)); });

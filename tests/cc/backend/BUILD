@@ -1,0 +1,35 @@
+load("//tools:rules.bzl", "shoal_test")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+shoal_test(
+    name = "process_group_test",
+    deps = [
+        "//allocator",
+        "//backend:process_group",
+        "//rendezvous:file_store",
+        "//stream",
+        "//tests/cc:cases",
+        "//tests/cc:groups",
+    ],
+)
+
+shoal_test(
+    name = "hot_path_test",
+    deps = [
+        "//tests/cc:cases",
+        "//tests/cc:groups",
+    ],
+)
+
+shoal_test(
+    name = "soak_test",
+    deps = [
+        "//collectives:signature",
+        "//collectives/gloo:gloo_network",
+        "//tests/cc:cases",
+        "//tests/cc:groups",
+        "//tests/cc:memory_network",
+        "@absl",
+    ],
+)
