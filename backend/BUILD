@@ -121,12 +121,3 @@ shoal_library(
         "@absl",
     ],
 )
-
-shoal_library(
-    name = "group_internals",
-    hdrs = ["group_internals.h"],
-    deps = [
-        ":process_group",
-        "//collectives/group:group_context",
-    ],
-)

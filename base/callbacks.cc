@@ -28,6 +28,7 @@ constexpr Duration kIdleLife = std::chrono::seconds(1);
 struct Level {
   std::deque<Handle> in_order;  // The first holds back the rest until it is ready.
   std::deque<Handle> any_time;  // All are ready.
+  bool winding_up = false;
 };
 
 // One mutex guards every queue, as it is held only to move a pointer or to start a thread.
@@ -182,7 +183,9 @@ void CallbackQueue::Post(const Handle& entry, std::function<void()> callback) {
   if (!std::exchange(entry->queued, true)) {
     std::shared_ptr<Level> level = entry->level.lock();
     if (level == nullptr) level = entry->queue->levels.front();
-    (entry->order == Order::kAnyTime ? level->any_time : level->in_order).push_back(entry);
+    // A thread's own queue serves several groups, so what waits there may be waiting for this.
+    const bool any_time = entry->order == Order::kAnyTime || entry->queue->private_to_a_thread;
+    (any_time ? level->any_time : level->in_order).push_back(entry);
   }
   entry->queue->changed.notify_one();
 }
@@ -203,7 +206,16 @@ void CallbackQueue::Adopt(const Handle& entry) {
 bool CallbackQueue::IsIdle() const {
   const std::lock_guard lock(PerProcess<AllQueues>().mutex);
   const Destination at = DestinationFor(state_);
-  return at.level == at.queue->levels.back() && at.level->in_order.empty();
+  const auto& levels = at.queue->levels;
+  return std::all_of(std::ranges::find(levels, at.level), levels.end(), [&](const auto& level) {
+    return level->in_order.empty() && (level == at.level || level->winding_up);
+  });
+}
+
+void CallbackQueue::WindUp() {
+  if (!InCallback()) return;
+  const std::lock_guard lock(PerProcess<AllQueues>().mutex);
+  running->level->winding_up = true;
 }
 
 bool InCallback() { return running != nullptr && !running->stamp.inherited(); }

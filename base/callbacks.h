@@ -57,6 +57,9 @@ class CallbackQueue {
   // Whether a callback that the caller registered now would have no other to wait for.
   bool IsIdle() const;
 
+  // For a callback that is about to tell others that it has ended: IsIdle no longer counts it.
+  static void WindUp();
+
   struct State;
 
  private:

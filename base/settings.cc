@@ -57,8 +57,8 @@ const absl::StatusOr<Settings>& Settings::OfThisProcess() {
     read.settings = Parse(environment, unknown);
     for (const std::string& name : unknown) {
       SayOnce(name +
-              " is ignored. The settings are SHOAL_ROUTE, SHOAL_MACHINE, SHOAL_CUDA_IPC and "
-              "SHOAL_VERBOSE");
+              " is ignored. The settings are SHOAL_ROUTE, SHOAL_MACHINE, SHOAL_CUDA_IPC, "
+              "SHOAL_REPLACE_GLOO and SHOAL_VERBOSE");
     }
   });
   return read.settings;
@@ -80,7 +80,8 @@ absl::StatusOr<Settings> Settings::Parse(const std::vector<std::string>& environ
       SHOAL_ASSIGN_OR_RETURN(settings.cuda_ipc, IsOn(name, value));
     } else if (name == "SHOAL_VERBOSE") {
       SHOAL_ASSIGN_OR_RETURN(settings.verbose, IsOn(name, value));
-    } else if (name != "SHOAL_PYTHON") {  // Which the build reads.
+    } else if (name != "SHOAL_PYTHON" && name != "SHOAL_REPLACE_GLOO") {
+      // The build reads the first of those, and the Python package the second.
       unknown.push_back(name);
     }
   }

@@ -2,16 +2,15 @@ load("//tools:rules.bzl", "shoal_python_extension", "shoal_torch_library")
 
 shoal_python_extension(
     name = "_C.so",
-    srcs = [
-        "lazy_views.cc",
-        "module.cc",
-    ],
+    srcs = ["module.cc"],
     deps = [
         ":errors",
+        ":exit",
+        ":lazy_views",
+        ":python_futures",
         ":shared_bindings",
         ":stores",
         ":torch_backend",
-        "//base:callbacks",
         "//base:version",
     ],
 )
@@ -24,21 +23,28 @@ shoal_torch_library(
     ],
     hdrs = ["torch_backend.h"],
     deps = [
+        ":callback_order",
         ":cuda_streams",
         ":errors",
+        ":exit",
+        ":gloo_forms",
+        ":gloo_peers",
         ":gpu_calls",
         ":operands",
         ":shared_tensor",
         ":sparse",
         ":stores",
+        ":timeouts",
         ":torch_nccl",
         ":torch_network",
         ":torch_work",
-        "//backend:group_internals",
         "//backend:process_group",
+        "//base:failure",
         "//base:fork",
+        "//base:poll",
         "//base:status",
         "//collectives:signature",
+        "//collectives/group:group_context",
         "@absl",
     ],
 )
@@ -50,6 +56,7 @@ shoal_torch_library(
     deps = [
         "//base:callbacks",
         "//base:deadline",
+        "//base:failure",
         "//base:interrupt",
         "//base:thread",
         "@absl",
@@ -63,8 +70,11 @@ shoal_torch_library(
     hdrs = ["operands.h"],
     deps = [
         ":cuda_streams",
+        ":errors",
+        "//allocator",
         "//backend:process_group",
         "//base:status",
+        "//collectives:call",
         "//collectives:signature",
         "@absl",
     ],
@@ -103,10 +113,14 @@ shoal_torch_library(
     hdrs = ["torch_work.h"],
     deps = [
         ":backward_pass",
+        ":callback_order",
         ":errors",
         ":operands",
-        ":python_hooks",
-        "//backend:engine",
+        ":timeouts",
+        "//backend:process_group",
+        "//base:callbacks",
+        "//base:completion",
+        "//base:fork",
         "@absl",
     ],
 )
@@ -145,14 +159,80 @@ shoal_torch_library(
 )
 
 shoal_torch_library(
-    name = "python_hooks",
-    srcs = ["python_hooks.cc"],
-    hdrs = ["python_hooks.h"],
+    name = "python_futures",
+    srcs = ["python_futures.cc"],
+    hdrs = ["python_futures.h"],
     deps = [
+        ":backward_pass",
+        ":callback_order",
         ":errors",
-        "//backend:engine",
+        ":torch_work",
+        "//base:interrupt",
+        "@absl",
         "@torch//:python",
     ],
+)
+
+shoal_torch_library(
+    name = "callback_order",
+    srcs = ["callback_order.cc"],
+    hdrs = ["callback_order.h"],
+    deps = [
+        "//backend:process_group",
+        "//backend:reservation",
+        "//base:callbacks",
+        "//base:fork",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "exit",
+    srcs = ["exit.cc"],
+    hdrs = ["exit.h"],
+    deps = [
+        ":errors",
+        "//backend:process_group",
+        "//base:callbacks",
+        "//base:fork",
+        "@torch//:python",
+    ],
+)
+
+shoal_torch_library(
+    name = "lazy_views",
+    srcs = ["lazy_views.cc"],
+    hdrs = ["lazy_views.h"],
+    deps = [":torch_backend"],
+)
+
+shoal_torch_library(
+    name = "gloo_forms",
+    srcs = ["gloo_forms.cc"],
+    hdrs = ["gloo_forms.h"],
+    deps = [
+        ":operands",
+        ":sparse",
+        "//base:status",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "gloo_peers",
+    hdrs = ["gloo_peers.h"],
+    deps = [
+        "//base:status",
+        "//rendezvous:rank_names",
+        "//rendezvous:store",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "timeouts",
+    hdrs = ["timeouts.h"],
+    deps = ["//base:deadline"],
 )
 
 shoal_torch_library(
@@ -196,7 +276,6 @@ shoal_torch_library(
         ":torch_work",
         "//allocator",
         "//allocator:block",
-        "//backend:group_internals",
         "//backend:process_group",
         "//backend/cuda:cuda_engine",
         "//backend/cuda:directory",

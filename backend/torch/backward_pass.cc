@@ -6,10 +6,14 @@
 
 namespace shoal::torch_adapter {
 
-void WaitAtEndOfBackwardPass(const Work& work) {
-  if (work.done() || torch::autograd::get_current_graph_task_id() < 0) return;
-  torch::autograd::Engine::get_default_engine().queue_callback([work] {
-    if (!work.Wait().ok()) RethrowInterrupt();
+bool InBackwardPass() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
+void WaitAtEndOfBackwardPass(const Work& work, bool raise) {
+  if (!InBackwardPass() || (work.done() && work.Wait().ok())) return;
+  torch::autograd::Engine::get_default_engine().queue_callback([work, raise] {
+    const absl::Status status = work.Wait();
+    RethrowInterrupt();
+    if (raise) RaiseIfGroupError(status);
   });
 }
 

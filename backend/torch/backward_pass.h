@@ -5,11 +5,14 @@
 
 namespace shoal::torch_adapter {
 
-// If the caller is inside a backward pass, makes that pass wait for `work` at its end.
+bool InBackwardPass();
+
+// If the caller is inside a backward pass, makes that pass wait for `work` at its end. It then
+// raises an interrupt, and with `raise` any other error too.
 //
-// DDP waits there for its buckets' futures, and a wait on a future is deaf to Ctrl-C. This wait
-// comes first, and is not. It leaves every other error to the future.
-void WaitAtEndOfBackwardPass(const Work& work);
+// DDP waits there for its buckets' futures, but that wait is deaf to Ctrl-C, and autograd turns the
+// error that it throws into a plain DistBackendError. This wait comes first.
+void WaitAtEndOfBackwardPass(const Work& work, bool raise);
 
 }  // namespace shoal::torch_adapter
 

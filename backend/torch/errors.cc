@@ -2,15 +2,20 @@
 
 #include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
+#include <locale>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/callbacks.h"
 #include "base/deadline.h"
+#include "base/failure.h"
 #include "base/interrupt.h"
 #include "base/thread.h"
 
@@ -29,6 +34,20 @@ Clock::time_point last_signal_check;
 
 bool OnMainThread() { return !OnBackgroundThread() && gettid() == getpid(); }
 
+constinit std::atomic<Duration> callback_wait_limit{kForever};
+
+constinit thread_local Clock::time_point first_check;
+constinit thread_local Clock::time_point last_check;
+
+// A wait makes this check every few milliseconds, so a long pause means that another has begun.
+bool CallbackHasWaitedTooLong() {
+  const Duration limit = callback_wait_limit.load();
+  if (limit == kForever || !InCallback()) return false;
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(last_check, now) > limit / 2) first_check = now;
+  return now - first_check > limit;
+}
+
 bool SignalHandlerRaised() {
   if (!OnMainThread() || Py_IsInitialized() == 0) return false;
   if (Clock::now() - last_signal_check < kSignalInterval) return false;
@@ -45,21 +64,61 @@ void ParkIfPythonHasGone() {
   }
 }
 
-template <typename Error>
-Error MakeError(const absl::Status& status) {
-  return Error(absl::StrCat("shoal: ", status.message()));
+// Python would raise a UnicodeDecodeError in place of an error that quotes a path in another
+// encoding. So each byte that is not part of valid UTF-8 is written as an escape.
+std::string MessageOf(const absl::Status& status) {
+  using Utf8 = std::codecvt<char32_t, char8_t, std::mbstate_t>;
+  const auto& utf8 = std::use_facet<Utf8>(std::locale::classic());
+  std::string message = "shoal: ";
+  for (absl::string_view rest = status.message(); !rest.empty();) {
+    const auto* begin = reinterpret_cast<const char8_t*>(rest.data());
+    const bool surrogate = rest.size() > 1 && begin[0] == 0xed && begin[1] >= 0xa0;
+    std::mbstate_t state = {};
+    const int length = surrogate ? 0 : utf8.length(state, begin, begin + rest.size(), 1);
+    if (length == 0) absl::StrAppend(&message, "\\x", absl::Hex(uint8_t{begin[0]}));
+    absl::StrAppend(&message, rest.substr(0, length));
+    rest.remove_prefix(std::max(length, 1));
+  }
+  return message;
 }
 
-template <typename Error>
-[[noreturn]] void Throw(const absl::Status& status) {
+// Reaches Python as `GroupError`. Code of torch's that catches it first sees its base class.
+class GroupError final : public c10::DistBackendError {
+ public:
+  GroupError(const std::string& message, Failure failure)
+      : DistBackendError(message), failure_(std::move(failure)) {}
+
+  // Needs the GIL.
+  void SetPythonError() const {
+    const pybind11::object error = python_class(what_without_backtrace());
+    error.attr("kind") = NameOf(failure_.kind);
+    error.attr("ranks") = failure_.ranks;
+    PyErr_SetObject(python_class.ptr(), error.ptr());
+  }
+
+  static inline pybind11::handle python_class;
+
+ private:
+  Failure failure_;
+};
+
+[[noreturn]] void Throw(const std::exception_ptr& error) {
   RethrowInterrupt();
   ParkIfPythonHasGone();
-  throw MakeError<Error>(status);
+  std::rethrow_exception(error);
 }
 
 }  // namespace
 
-void InstallInterruptCheck() { SetInterruptCheck(SignalHandlerRaised); }
+void InstallInterruptCheck() {
+  SetInterruptCheck([] { return SignalHandlerRaised() || CallbackHasWaitedTooLong(); });
+}
+
+void LimitWaitsOfCallbacks(Duration limit) { callback_wait_limit = limit; }
+
+void RestartWaitLimit() {
+  if (callback_wait_limit.load(std::memory_order_relaxed) != kForever) last_check = {};
+}
 
 void ParkThreadsThatOutlivePython() {
   static const std::terminate_handler usual = std::set_terminate([] {
@@ -75,21 +134,49 @@ void RethrowInterrupt() {
   }
 }
 
-void ThrowIfError(const absl::Status& status) {
-  if (absl::IsInvalidArgument(status)) Throw<c10::ValueError>(status);
-  if (!status.ok()) Throw<c10::Error>(status);
+void BindGroupError(PyObject* module) {
+  const pybind11::object base =
+      pybind11::module_::import("torch.distributed").attr("DistBackendError");
+  GroupError::python_class = PyErr_NewExceptionWithDoc(
+      "shoal.GroupError",
+      "A group has failed.\n\n``kind`` is \"died\", \"left\", \"timeout\", \"disagreement\", "
+      "\"aborted\" or \"interrupted\".\n``ranks`` lists the global ranks at fault.",
+      base.ptr(), nullptr);
+  pybind11::setattr(module, "GroupError", GroupError::python_class);
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature.
+  pybind11::register_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const GroupError& error) {
+      error.SetPythonError();
+    }
+  });
+}
+
+void RaiseIfGroupError(const absl::Status& status) {
+  try {
+    ThrowIfGroupError(status);
+  } catch (const GroupError& error) {
+    const pybind11::gil_scoped_acquire gil;
+    error.SetPythonError();
+    throw pybind11::error_already_set();
+  }
 }
 
 void ThrowIfGroupError(const absl::Status& status) {
-  if (!status.ok()) Throw<c10::DistBackendError>(status);
+  if (!status.ok()) Throw(GroupException(status));
 }
 
 void ThrowIfStoreError(const absl::Status& status) {
-  if (!status.ok()) Throw<c10::DistStoreError>(status);
+  if (!status.ok()) Throw(std::make_exception_ptr(c10::DistStoreError(MessageOf(status))));
 }
 
 std::exception_ptr GroupException(const absl::Status& status) {
-  return status.ok() ? nullptr : std::make_exception_ptr(MakeError<c10::DistBackendError>(status));
+  if (status.ok()) return nullptr;
+  if (std::optional<Failure> failure = Failure::Of(status)) {
+    return std::make_exception_ptr(GroupError(MessageOf(status), *std::move(failure)));
+  }
+  return std::make_exception_ptr(c10::DistBackendError(MessageOf(status)));
 }
 
 absl::Status CaughtError(absl::StatusCode code) {

@@ -1,12 +1,9 @@
-// Lets conjugated and negated views reach Shoal's backend as they are.
-//
-// Torch's schemas for its collectives do not say which tensors are written. So its dispatcher hands
-// a backend a resolved copy of any such view, and a result stored there is lost without a word.
-// Calls bound for any other backend go through torch's own fallback, as before.
+#include "backend/torch/lazy_views.h"
 
 #include <ATen/native/MathBitsFallback.h>
 #include <torch/library.h>
 
+#include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend/torch/torch_backend.h"
@@ -21,8 +18,7 @@ bool BoundForShoal(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   const auto group = torch::jit::peek(stack, *index, op.schema().arguments().size())
                          .toCustomClass<c10d::ProcessGroup>();
   for (const c10::Device& device : group->getDeviceTypes()) {
-    if (device.is_cpu())
-      return dynamic_cast<TorchBackend*>(group->getBackend(c10::kCPU).get()) != nullptr;
+    if (device.is_cpu()) return TorchBackend::IsOrWraps(*group->getBackend(c10::kCPU));
   }
   return false;
 }
@@ -37,12 +33,16 @@ void Dispatch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
   if (BoundForShoal(op, keys, *stack)) {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
   } else {
-    TorchFallback(kKey, c10::toString(kKey)).fallback_impl(op, keys, stack);
+    TorchFallback(kKey, kKey == c10::DispatchKey::Conjugate ? "conjugate" : "negation")
+        .fallback_impl(op, keys, stack);
   }
 }
 
 template <c10::DispatchKey kKey>
-void Register(torch::Library& library) {
+void Register() {
+  // Never destroyed, since that would take the kernels away from threads that outlive the exit.
+  static auto& library =
+      *new torch::Library(torch::Library::IMPL, "c10d", kKey, __FILE__, __LINE__);
   for (const char* name :
        {"allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_", "allgather_",
         "_allgather_base_", "allgather_coalesced_", "allgather_into_tensor_coalesced_", "gather_",
@@ -56,8 +56,14 @@ void Register(torch::Library& library) {
   }
 }
 
-TORCH_LIBRARY_IMPL(c10d, Conjugate, library) { Register<c10::DispatchKey::Conjugate>(library); }
-TORCH_LIBRARY_IMPL(c10d, Negative, library) { Register<c10::DispatchKey::Negative>(library); }
-
 }  // namespace
+
+void PassLazyViewsThrough() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    Register<c10::DispatchKey::Conjugate>();
+    Register<c10::DispatchKey::Negative>();
+  });
+}
+
 }  // namespace shoal::torch_adapter

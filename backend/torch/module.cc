@@ -11,10 +11,12 @@
 #include <tuple>
 
 #include "backend/torch/errors.h"
+#include "backend/torch/exit.h"
+#include "backend/torch/lazy_views.h"
+#include "backend/torch/python_futures.h"
 #include "backend/torch/shared_bindings.h"
 #include "backend/torch/stores.h"
 #include "backend/torch/torch_backend.h"
-#include "base/callbacks.h"
 #include "base/version.h"
 
 namespace shoal::torch_adapter {
@@ -36,7 +38,11 @@ that many have. A file that a killed job left behind is safe to use.
              return TorchFileStore::Open(path, world_size);
            }),
            py::arg("path"), py::arg("world_size") = -1)
-      .def_property_readonly("path", &TorchFileStore::path)
+      .def_property_readonly(
+          "path",
+          [](const TorchFileStore& store) {
+            return py::module_::import("os").attr("fsdecode")(py::bytes(store.path()));
+          })
       .attr("__module__") = "shoal";
 }
 
@@ -70,27 +76,55 @@ class PythonNccl final : public TorchNccl {
   const c10::intrusive_ptr<c10d::Backend::Options> options_;
 };
 
+using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
+
 c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::Store>& store,
-                                               int rank, int size,
-                                               std::chrono::milliseconds timeout,
-                                               const std::vector<int>& global_ranks, bool has_nccl,
+                                               int rank, int size, c10d::Backend::Options* options,
+                                               bool has_nccl,
                                                c10d::Backend::Options* nccl_options) {
-  auto options =
-      c10::intrusive_ptr<c10d::Backend::Options>::unsafe_reclaim_from_nonowning(nccl_options);
-  return TorchBackend::Create(
-      store, rank, size, timeout, global_ranks,
-      has_nccl ? std::make_shared<PythonNccl>(std::move(options)) : nullptr);
+  PassLazyViewsThrough();
+  std::shared_ptr<TorchNccl> nccl;
+  if (has_nccl) {
+    nccl = std::make_shared<PythonNccl>(OptionsPtr::unsafe_reclaim_from_nonowning(nccl_options));
+  }
+  return TorchBackend::Create({store, rank, size,
+                               OptionsPtr::unsafe_reclaim_from_nonowning(options), std::move(nccl),
+                               /*as_gloo=*/false});
+}
+
+c10::intrusive_ptr<TorchBackend> StandInForGloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                                int rank, int size, c10d::Backend::Options* options,
+                                                bool one_machine_only) {
+  PassLazyViewsThrough();
+  return TorchBackend::Create({store, rank, size,
+                               OptionsPtr::unsafe_reclaim_from_nonowning(options),
+                               /*nccl=*/nullptr, /*as_gloo=*/true, one_machine_only});
+}
+
+// What `isinstance` takes a backend for. Before 2.14, torch sets the timeouts of Gloo and NCCL
+// alone.
+py::object ApparentClassOf(const TorchBackend& backend) {
+  const py::module_ dist = py::module_::import("torch.distributed");
+  py::object own = py::type::of<TorchBackend>();
+  if (!backend.as_gloo() && py::hasattr(dist, "set_timeout")) return own;
+  return py::getattr(dist, "ProcessGroupGloo", own);
 }
 
 void BindBackend(py::module_& module) {
   using Options = TorchBackend::OwnOptions;
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
+      .def(py::init([] { return c10::make_intrusive<Options>("shoal"); }))
       .def("__deepcopy__", [](const Options& options, const py::dict& /*memo*/) {
         return c10::make_intrusive<Options>(options);
       });
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def_static("create", &CreateBackend, ReleasesGil())
+      .def_static("stand_in_for_gloo", &StandInForGloo, ReleasesGil())
       .def_property_readonly("options", &TorchBackend::getBackendOptions)
+      .def_property_readonly("stands_in_for_gloo", &TorchBackend::as_gloo)
+      .def("_set_default_timeout", &TorchBackend::setTimeout, py::arg("timeout"), ReleasesGil())
+      .def("set_description", &TorchBackend::SetDescription, ReleasesGil())
+      .def("get_error", &TorchBackend::getError, ReleasesGil())
       // Torch calls this on the ranks that a new group leaves out. They have nothing to do.
       .def("perform_nocolor_split", [](const TorchBackend&, c10::Device) {})
       .def("traffic", [](const TorchBackend& backend) {
@@ -100,17 +134,11 @@ void BindBackend(py::module_& module) {
         }
         return rows;
       });
-}
-
-// Callbacks take the GIL, so they stop while the interpreter is whole. Groups go on working, for
-// the program's own exit handlers, and are left once it has gone.
-void PrepareForExit() {
-  const auto stop_threads = [] {
-    DrainCallbacks(/*stop=*/true).IgnoreError();
-    ParkThreadsThatOutlivePython();
-  };
-  py::module_::import("atexit").attr("register")(py::cpp_function(stop_threads, ReleasesGil()));
-  Py_AtExit(TorchBackend::ShutDownAll);
+  // Assigning this attribute would change the class of the class.
+  auto* type = reinterpret_cast<PyTypeObject*>(py::type::of<TorchBackend>().ptr());
+  py::handle(type->tp_dict)["__class__"] =
+      py::module_::import("builtins").attr("property")(py::cpp_function(ApparentClassOf));
+  PyType_Modified(type);
 }
 
 }  // namespace
@@ -118,9 +146,12 @@ void PrepareForExit() {
 PYBIND11_MODULE(_C, module) {
   py::module_::import("torch.distributed");  // Binds the base classes.
   module.attr("version") = kVersion;
+  BindGroupError(module.ptr());
   InstallInterruptCheck();
-  PrepareForExit();
+  InstallExitHooks();
+  module.def("finish_at_exit", &FinishAtExit, ReleasesGil());
   BindFileStore(module);
+  BindWorksAndFutures(module);
   BindBackend(module);
   BindSharedTensors(module);
 }

@@ -1,14 +1,20 @@
 #include "backend/torch/operands.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+#include <functional>
 #include <string>
 #include <utility>
 
+#include "allocator/allocator.h"
 #include "backend/torch/cuda_streams.h"
+#include "backend/torch/errors.h"
 #include "base/status.h"
+#include "collectives/call.h"
 #include "collectives/signature.h"
 
 namespace shoal::torch_adapter {
@@ -63,6 +69,14 @@ absl::Status CheckUsable(const at::Tensor& tensor, Access access, c10::Device de
   if (tensor.numel() > 0 && (!tensor.has_storage() || tensor.storage().data() == nullptr)) {
     return invalid("a tensor has no memory behind it");
   }
+  const size_t needed =
+      tensor.is_contiguous()
+          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
+  if (tensor.numel() > 0 && needed > tensor.storage().nbytes()) {
+    return invalid("a tensor's storage has been resized, and is too small for it");
+  }
   if (access == Access::kRead || tensor.is_contiguous()) return absl::OkStatus();
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.size(dim) > 1 && tensor.stride(dim) == 0) {
@@ -93,21 +107,51 @@ at::Tensor Alias(const at::Tensor& tensor, const void* data) {
 
 }  // namespace
 
+std::vector<at::Tensor> Snapshot(at::TensorList tensors) {
+  std::vector<at::Tensor> snapshots = tensors.vec();
+  for (at::Tensor& tensor : snapshots) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
+        !tensor.has_storage()) {
+      continue;
+    }
+    // `detach` would run the Python code of a subclass or a dispatch mode.
+    at::Tensor plain = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(tensor.storage()),
+        c10::DispatchKeySet(c10::computeDispatchKey(c10::kByte, at::kStrided, tensor.device())),
+        tensor.dtype());
+    plain.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                       tensor.storage_offset());
+    plain._set_conj(tensor.is_conj());
+    plain._set_neg(tensor.is_neg());
+    tensor = std::move(plain);
+  }
+  return snapshots;
+}
+
+bool NeedsCopy(const at::Tensor& tensor, const Place& place) {
+  return !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() ||
+         place.buffers != place.tensors;
+}
+
 absl::StatusOr<DenseTensor> DenseTensor::Of(const at::Tensor& tensor, Access access,
-                                            const Place& place) {
+                                            const Place& place, bool fill) {
   SHOAL_RETURN_IF_ERROR(CheckUsable(tensor, access, place.tensors));
   const void* data = access == Access::kRead ? tensor.const_data_ptr() : tensor.mutable_data_ptr();
   DenseTensor dense;
-  if (!tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() ||
-      place.buffers != place.tensors) {
+  if (NeedsCopy(tensor, place)) {
     at::Tensor alias = Alias(tensor, data);
     dense.copy_ = at::empty(alias.sizes(), alias.options().device(place.buffers));
-    if (access != Access::kWrite) dense.copy_.copy_(alias);
+    if (fill && access != Access::kWrite) dense.copy_.copy_(alias);
     if (access != Access::kRead) dense.destination_ = std::move(alias);
     data = dense.copy_.const_data_ptr();
   }
   dense.buffer_ = BufferAt(data, tensor);
   return dense;
+}
+
+bool DenseTensor::writes_back_to_shared_memory() const {
+  return destination_.defined() && destination_.is_cpu() &&
+         FindBlock(destination_.const_data_ptr()) != nullptr;
 }
 
 void DenseTensor::WriteBack() const {
@@ -120,7 +164,7 @@ void DenseTensor::WriteBack() const {
 }
 
 Buffer Operands::Use(const at::Tensor& tensor, Access access) {
-  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access, place_);
+  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access, place_, !rehearsing_);
   if (!dense.ok()) {
     refusal_.Update(dense.status());
     return {};
@@ -173,11 +217,37 @@ absl::Status Operands::Run(Collective collective) {
   collective.timeout = timeout_;
   collective.context = context_;
   collective.refusal = refusal_;
-  SHOAL_RETURN_IF_ERROR(runner_(collective));
-  for (const DenseTensor& copy : copies_) copy.WriteBack();
+  if (rehearsing_) [[unlikely]] {
+    refusal_.Update(Call(collective, rank_, size_, kForever).refusal());
+  } else {
+    SHOAL_RETURN_IF_ERROR(copies_.empty() ? runner_(collective) : RunWithCopies(collective));
+  }
   copies_.clear();
   lists_.clear();
   return absl::OkStatus();
+}
+
+absl::Status Operands::RunWithCopies(Collective& collective) {
+  absl::Status written;
+  const std::function<void()> write_back = [&] {
+    try {
+      for (const DenseTensor& copy : copies_) copy.WriteBack();
+    } catch (const std::exception&) {
+      written = CaughtError(absl::StatusCode::kInternal);
+    }
+  };
+  if (std::ranges::any_of(copies_, &DenseTensor::writes_back_to_shared_memory)) {
+    collective.copy_out = &write_back;
+  }
+  SHOAL_RETURN_IF_ERROR(runner_(collective));
+  if (std::exchange(collective.copy_out, nullptr) == nullptr) write_back();
+  return written;
+}
+
+void Operands::Rehearse(absl::FunctionRef<void()> calls) {
+  const bool outer = std::exchange(rehearsing_, true);
+  calls();
+  rehearsing_ = outer;
 }
 
 }  // namespace shoal::torch_adapter

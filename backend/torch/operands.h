@@ -26,17 +26,27 @@ struct Place {
 // kBytes for a type that Shoal can only move.
 DType DTypeOf(at::ScalarType type);
 
+// Tensors with the storages and layouts that these have now, whatever is assigned to their `data`
+// later. One that is not dense is returned as it is.
+std::vector<at::Tensor> Snapshot(at::TensorList tensors);
+
+// Whether a call on `place` would work on a copy of the tensor.
+bool NeedsCopy(const at::Tensor& tensor, const Place& place);
+
 // A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy. Holds
 // no reference to the tensor, whose release may need the GIL, so the caller keeps that alive.
 // Copies of CUDA tensors are made on the current stream.
 class DenseTensor {
  public:
-  // InvalidArgument for a tensor that can't be used so.
-  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access,
-                                        const Place& place);
+  // InvalidArgument for a tensor that can't be used so. Without `fill`, a copy gets no values.
+  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access, const Place& place,
+                                        bool fill = true);
 
   const Buffer& buffer() const { return buffer_; }
   bool is_copy() const { return copy_.defined(); }
+
+  // Whether WriteBack writes to Shoal's shared memory, which a peer may have passed too.
+  bool writes_back_to_shared_memory() const;
 
   // Stores a copy that was made for writing into the tensor. If that is from the host, it is
   // complete on return.
@@ -74,13 +84,21 @@ class Operands {
 
   absl::Status Run(Collective collective);
 
+  // Calls `calls`, in which Run only checks its arguments. A refusal becomes the next call's.
+  void Rehearse(absl::FunctionRef<void()> calls);
+  bool rehearsing() const { return rehearsing_; }
+  const absl::Status& refusal() const { return refusal_; }
+
  private:
+  absl::Status RunWithCopies(Collective& collective);
+
   ProcessGroup::Runner runner_;
   int rank_;
   int size_;
   std::optional<Duration> timeout_;
   Place place_;
   uint64_t context_ = 0;
+  bool rehearsing_ = false;
   absl::Status refusal_;
   std::vector<DenseTensor> copies_;
   std::list<std::vector<Buffer>> lists_;

@@ -26,7 +26,18 @@ absl::StatusOr<at::Tensor> GatherRows(Operands& operands, const at::Tensor& own,
 
 }  // namespace
 
-absl::Status SparseAllReduce(Operands& operands, const at::Tensor& tensor, ReduceOp op) {
+int64_t VersionOf(const at::Tensor& tensor) {
+  return tensor.is_inference() ? -1 : tensor._version();
+}
+
+bool WasReassigned(const at::Tensor& tensor, const at::Tensor& as_issued, int64_t version) {
+  return !tensor.is_inference() && tensor._version() == version &&
+         !tensor._values().is_alias_of(as_issued._values());
+}
+
+absl::Status SparseAllReduce(Operands& operands, ReduceOp op,
+                             absl::FunctionRef<at::Tensor()> operand) {
+  const at::Tensor tensor = operand().variable_data();
   const c10::InferenceMode inference(tensor.is_inference());
   const c10::NoGradGuard no_grad;
   if (op != ReduceOp::kSum && op != ReduceOp::kAvg) {
@@ -58,7 +69,7 @@ absl::Status SparseAllReduce(Operands& operands, const at::Tensor& tensor, Reduc
   } else if (op == ReduceOp::kAvg) {
     sum._values().div_(operands.size());
   }
-  tensor.copy_(sum);
+  operand().copy_(sum);
   return absl::OkStatus();
 }
 

@@ -10,7 +10,16 @@
 namespace shoal::torch_adapter {
 
 // Sums or averages a sparse COO tensor over the ranks, in place. The result is coalesced.
-absl::Status SparseAllReduce(Operands& operands, const at::Tensor& tensor, ReduceOp op);
+// `operand` gives the tensor, and is asked again before the result is stored.
+absl::Status SparseAllReduce(Operands& operands, ReduceOp op,
+                             absl::FunctionRef<at::Tensor()> operand);
+
+// An inference tensor has no version, and counts as never reassigned.
+int64_t VersionOf(const at::Tensor& tensor);
+
+// Whether `tensor.data` has been assigned since `tensor` was `as_issued`, and had `version`. The
+// result of an earlier call also replaces its values, but raises its version.
+bool WasReassigned(const at::Tensor& tensor, const at::Tensor& as_issued, int64_t version);
 
 }  // namespace shoal::torch_adapter
 

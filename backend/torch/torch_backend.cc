@@ -6,75 +6,71 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "backend/group_internals.h"
 #include "backend/torch/errors.h"
+#include "backend/torch/exit.h"
+#include "backend/torch/gloo_peers.h"
 #include "backend/torch/shared_tensor.h"
 #include "backend/torch/stores.h"
+#include "backend/torch/timeouts.h"
 #include "backend/torch/torch_network.h"
+#include "base/failure.h"
 #include "base/fork.h"
+#include "base/status.h"
+#include "collectives/group/group_context.h"
 #include "collectives/signature.h"
 
 namespace shoal::torch_adapter {
 namespace {
 
-// What pending work gets, over all groups, when the process exits without destroying them.
-constexpr Duration kExitGrace = std::chrono::seconds(2);
-
-struct OpenGroups {
-  std::mutex mutex;
-  std::vector<std::weak_ptr<ProcessGroup>> groups;
-};
+// Once one backend has stood in for Gloo, those that torch makes for that name all do.
+constinit std::atomic<bool> stands_in_for_gloo{false};
 
 }  // namespace
 
-c10::intrusive_ptr<TorchBackend> TorchBackend::Create(const c10::intrusive_ptr<c10d::Store>& store,
-                                                      int rank, int size,
-                                                      std::chrono::milliseconds timeout,
-                                                      const std::vector<int>& global_ranks,
-                                                      std::shared_ptr<TorchNccl> nccl) {
-  StoreFromTorch adapted(store);
+c10::intrusive_ptr<TorchBackend> TorchBackend::Create(Setup setup) {
+  Options& options = *setup.options;
+  options.timeout = SafeForTorch(options.timeout);
+  const std::vector<int> global_ranks(options.global_ranks_in_group.begin(),
+                                      options.global_ranks_in_group.end());
+  StoreFromTorch adapted(setup.store);
+  StoreThatSpotsGloo watched(adapted, setup.size, global_ranks);
   auto joined = ProcessGroup::Create(
-      adapted, rank, size,
-      {.timeout = ToDuration(timeout), .global_ranks = global_ranks, .network = ConnectTorchGloo});
+      setup.as_gloo ? static_cast<Store&>(watched) : adapted, setup.rank, setup.size,
+      {.timeout = ToDuration(options.timeout),
+       .global_ranks = global_ranks,
+       .network = setup.one_machine_only ? nullptr : ConnectTorchGloo});
+  if (setup.as_gloo && absl::IsUnimplemented(joined.status())) return nullptr;
   ThrowIfGroupError(joined.status());
   std::shared_ptr<ProcessGroup> group = *std::move(joined);
-  {
-    auto& open = PerProcess<OpenGroups>();
-    const std::lock_guard lock(open.mutex);
-    std::erase_if(open.groups, [](const auto& other) { return other.expired(); });
-    open.groups.push_back(group);
-  }
-  auto options = c10::make_intrusive<OwnOptions>("shoal", timeout);
-  options->global_ranks_in_group.assign(global_ranks.begin(), global_ranks.end());
-  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(options), store,
-                                           std::move(nccl));
+  LeaveAtExit(group);
+  if (setup.as_gloo) stands_in_for_gloo = true;
+  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(setup));
 }
 
-void TorchBackend::ShutDownAll() {
-  const Deadline deadline = Deadline::After(kExitGrace);
-  auto& open = PerProcess<OpenGroups>();
-  const std::lock_guard lock(open.mutex);
-  for (const auto& entry : open.groups) {
-    if (const std::shared_ptr<ProcessGroup> group = entry.lock())
-      group->Shutdown(deadline.Remaining());
-  }
+bool TorchBackend::IsOrWraps(c10d::Backend& backend) {
+  if (dynamic_cast<TorchBackend*>(&backend) != nullptr) return true;
+  // The wrapper's header needs Gloo's, which torch does not ship. It passes on its backend's name.
+  if (!absl::StrContains(typeid(backend).name(), "ProcessGroupWrapper")) return false;
+  const std::string name = backend.getBackendName();
+  return name == "shoal" || (name == "gloo" && stands_in_for_gloo);
 }
 
-TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options,
-                           const c10::intrusive_ptr<c10d::Store>& store,
-                           std::shared_ptr<TorchNccl> nccl)
+TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup)
     : Backend(group->rank(), group->size()),
       group_(std::move(group)),
-      options_(std::move(options)),
-      nccl_(std::move(nccl)) {
+      options_(std::move(setup.options)),
+      nccl_(std::move(setup.nccl)),
+      as_gloo_(setup.as_gloo),
+      origin_(std::make_shared<WorkOrigin>(WorkOrigin{rank_, group_})) {
   init();
   GpuCalls::NcclFactory make_own;
   if (nccl_) make_own = [this](const auto& own_store) { return nccl_->Make(own_store, *this); };
   const std::vector<uint64_t>& ranks = options_->global_ranks_in_group;
-  gpu_ = std::make_unique<GpuCalls>(*group_, std::vector<int>(ranks.begin(), ranks.end()), store,
-                                    std::move(make_own));
+  gpu_ = std::make_unique<GpuCalls>(*group_, std::vector<int>(ranks.begin(), ranks.end()),
+                                    setup.store, std::move(make_own));
 }
 
 TorchBackend::~TorchBackend() {
@@ -88,6 +84,7 @@ std::vector<Traffic> TorchBackend::traffic() const {
 }
 
 void TorchBackend::setTimeout(std::chrono::milliseconds timeout) {
+  timeout = SafeForTorch(timeout);
   options_->timeout = timeout;
   group_->SetTimeout(ToDuration(timeout));
   if (!stamp_.inherited()) gpu_->SetTimeout(timeout);
@@ -96,7 +93,10 @@ void TorchBackend::setTimeout(std::chrono::milliseconds timeout) {
 c10d::ErrorType TorchBackend::getError() {
   const absl::Status failure = group_->failure();
   if (failure.ok()) return gpu_->GetError();
-  return absl::IsDeadlineExceeded(failure) ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+  const std::optional<Failure> cause = Failure::Of(failure);
+  const bool timed_out =
+      cause ? cause->kind == Failure::Kind::kTimeout : absl::IsDeadlineExceeded(failure);
+  return timed_out ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
 void TorchBackend::abort() {
@@ -117,23 +117,25 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) return nullptr;
   const std::vector<uint64_t>& parent = options_->global_ranks_in_group;
-  std::vector<int> global_ranks;
+  std::vector<uint64_t> global_ranks;
   global_ranks.reserve(ranks.size());
   uint64_t digest = 0;
   for (const int rank : ranks) {
-    global_ranks.push_back(parent.empty() ? rank : static_cast<int>(parent.at(rank)));
+    global_ranks.push_back(parent.empty() ? rank : parent.at(rank));
     digest = MixBits(digest + rank + 1);
   }
   // Torch's prefix depends on how many groups each rank is in, and so may differ between ranks.
   c10::intrusive_ptr<c10d::Store> meeting_place = store;
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     meeting_place = c10::make_intrusive<c10d::PrefixStore>(
-        absl::StrCat("shoal/", GroupInternals::EngineOf(*group_).run().ToHex(), "/", digest),
+        absl::StrCat("shoal/", group_->context().run().ToHex(), "/", digest),
         prefixed->getUnderlyingNonPrefixStore());
   }
-  return Create(meeting_place, static_cast<int>(own - ranks.begin()),
-                static_cast<int>(ranks.size()), (options ? options : options_)->timeout,
-                global_ranks, nccl_);
+  auto own_options =
+      c10::make_intrusive<OwnOptions>(getBackendName(), (options ? options : options_)->timeout);
+  own_options->global_ranks_in_group = std::move(global_ranks);
+  return Create({meeting_place, static_cast<int>(own - ranks.begin()),
+                 static_cast<int>(ranks.size()), std::move(own_options), nccl_, as_gloo_});
 }
 
 at::Tensor TorchBackend::allocateTensor(int64_t size, at::TensorOptions options) {
@@ -153,7 +155,8 @@ void TorchBackend::startCoalescing() {
 WorkPtr TorchBackend::endCoalescing() {
   Track(gpu_->EndCoalescing());
   const std::lock_guard lock(coalescing_mutex_);
-  return JoinWorks(rank_, std::exchange(coalesced_, std::nullopt).value_or(std::vector<WorkPtr>()));
+  return JoinedWork::Of(origin_,
+                        std::exchange(coalesced_, std::nullopt).value_or(std::vector<WorkPtr>()));
 }
 
 WorkPtr TorchBackend::Track(WorkPtr work) {
@@ -166,20 +169,21 @@ void TorchBackend::monitoredBarrier(const c10d::BarrierOptions& options, bool wa
   const Duration timeout =
       options.timeout == c10d::kUnsetTimeout ? group_->timeout() : ToDuration(options.timeout);
   std::vector<int> late;
-  const absl::Status status = group_->MonitoredBarrier(timeout, &late);
+  const absl::Status status = group_->MonitoredBarrier(
+      timeout, &late, as_gloo_ ? BarrierMonitor::kRankZero : BarrierMonitor::kEveryRank);
   if (late.empty()) return ThrowIfGroupError(status);
   // Programs, and torch's own tests, match these phrases of Gloo's.
   if (!wait_all_ranks) late.resize(1);
   std::string summary = absl::StrCat(wait_all_ranks ? "Ranks " : "Rank ", absl::StrJoin(late, ", "),
-                                     " failed to pass monitoredBarrier. ");
+                                     " failed to pass monitoredBarrier");
   if (rank_ != 0) {
-    absl::StrAppend(&summary, "Rank ", rank_,
+    absl::StrAppend(&summary, ". Rank ", rank_,
                     " successfully reached monitoredBarrier, but received errors while waiting for "
-                    "send/recv from rank 0 and its other peers. ");
+                    "send/recv from rank 0 and its other peers");
   } else if (timeout == Duration::zero()) {
-    summary += "Rank 0 timed out in monitoredBarrier at once. ";
+    summary += ". Rank 0 timed out in monitoredBarrier at once";
   }
-  ThrowIfGroupError({status.code(), absl::StrCat(summary, status.message())});
+  ThrowIfGroupError(Annotate(summary, status));
 }
 
 }  // namespace shoal::torch_adapter

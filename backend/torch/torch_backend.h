@@ -3,6 +3,7 @@
 
 #include <torch/version.h>
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -17,14 +18,14 @@
 #include "backend/torch/torch_nccl.h"
 #include "backend/torch/torch_work.h"
 
-// The one place where torch's versions differ for Shoal. From 2.14 the single-tensor collectives
-// have new names, which forward to the old ones that are overridden below; only gather's is new.
+// From 2.14 the single-tensor collectives have new names, which forward to the old ones that are
+// overridden below. Only gather's is new.
 #define SHOAL_TORCH_HAS_GATHER_SINGLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
 
 namespace shoal::torch_adapter {
 
 // A ProcessGroup as torch sees it. Thread-safe. A blocking call runs on its caller's thread, and
-// returns no Work.
+// returns no Work unless torch needs one.
 class TorchBackend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -35,29 +36,38 @@ class TorchBackend final : public c10d::Backend {
     using Options::Options;
   };
 
-  // Returns when all ranks have joined. Call it without the GIL. `nccl` is null if torch has none.
-  static c10::intrusive_ptr<TorchBackend> Create(const c10::intrusive_ptr<c10d::Store>& store,
-                                                 int rank, int size,
-                                                 std::chrono::milliseconds timeout,
-                                                 const std::vector<int>& global_ranks,
-                                                 std::shared_ptr<TorchNccl> nccl);
+  struct Setup {
+    c10::intrusive_ptr<c10d::Store> store;
+    int rank;
+    int size;
+    c10::intrusive_ptr<Options> options;  // With the timeout and the global ranks.
+    std::shared_ptr<TorchNccl> nccl;      // Null if CUDA tensors must go through the host.
+    bool as_gloo;                         // Whether to stand in for Gloo.
+    bool one_machine_only = false;
+  };
 
-  // Leaves every group that this process is still in. For its exit; needs no interpreter.
-  static void ShutDownAll();
+  // Returns when all ranks have joined. Call it without the GIL. A stand-in for Gloo is null, on
+  // every rank, if the ranks are on several machines and any has `one_machine_only`.
+  static c10::intrusive_ptr<TorchBackend> Create(Setup setup);
 
-  TorchBackend(std::shared_ptr<ProcessGroup> group, c10::intrusive_ptr<Options> options,
-               const c10::intrusive_ptr<c10d::Store>& store, std::shared_ptr<TorchNccl> nccl);
+  // Whether `backend` is Shoal's, or is the wrapper that TORCH_DISTRIBUTED_DEBUG puts around one.
+  static bool IsOrWraps(c10d::Backend& backend);
+
+  TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup);
   ~TorchBackend() override;
 
+  void SetDescription(const std::string& text) { group_->SetDescription(text); }
+  bool as_gloo() const { return as_gloo_; }
   std::vector<Traffic> traffic() const;
 
   // NOLINTNEXTLINE(readability-const-return-type): torch's signature.
-  const std::string getBackendName() const override { return "shoal"; }
+  const std::string getBackendName() const override { return as_gloo_ ? "gloo" : "shoal"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override;
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return group_->calls(); }
+  uint64_t getSequenceNumberForGroup() override { return issued_.load(std::memory_order_relaxed); }
   c10d::ErrorType getError() override;
+  void enableCollectivesTiming() override {}  // As on Gloo.
   void abort() override;
   void shutdown() override;
 
@@ -67,7 +77,7 @@ class TorchBackend final : public c10d::Backend {
                                     const c10::intrusive_ptr<Options>& options) override;
 
   // DDP's and FSDP2's buffers, when they are asked to take them from the backend.
-  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return true; }
+  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return !as_gloo_; }
   at::Tensor allocateTensor(int64_t size, at::TensorOptions options) override;
 
   // Calls start as they are made, unless NCCL has them. The Work at the end stands for all.
@@ -130,7 +140,12 @@ class TorchBackend final : public c10d::Backend {
   WorkPtr IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
                       absl::FunctionRef<WorkPtr(c10d::Backend&)> forward, Batch batch);
 
-  WorkPtr Post(c10d::OpType type, const char* title, Tensors& tensors, int peer, int tag);
+  Tensors ResultOf(c10d::OpType type, at::TensorList outputs) const;
+
+  WorkPtr Post(c10d::OpType type, Tensors& tensors, int peer, int tag);
+
+  // Torch's sequence number counts calls as they are issued, messages too.
+  void CountCall();
 
   // Adds `work` to the coalesced calls, if any are being collected.
   WorkPtr Track(WorkPtr work);
@@ -138,7 +153,10 @@ class TorchBackend final : public c10d::Backend {
   const std::shared_ptr<ProcessGroup> group_;
   const c10::intrusive_ptr<Options> options_;
   const std::shared_ptr<TorchNccl> nccl_;
+  const bool as_gloo_;
+  const std::shared_ptr<const WorkOrigin> origin_;
   std::unique_ptr<GpuCalls> gpu_;
+  std::atomic<uint64_t> issued_{0};
   const ProcessStamp stamp_;
   std::mutex coalescing_mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;

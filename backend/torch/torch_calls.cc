@@ -7,13 +7,18 @@
 
 #include <algorithm>
 #include <string>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
+#include "backend/torch/callback_order.h"
 #include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
+#include "backend/torch/gloo_forms.h"
 #include "backend/torch/operands.h"
 #include "backend/torch/sparse.h"
+#include "backend/torch/timeouts.h"
 #include "backend/torch/torch_backend.h"
+#include "base/poll.h"
 #include "base/status.h"
 
 namespace shoal::torch_adapter {
@@ -48,8 +53,10 @@ c10::Device DeviceOfCall(TensorList inputs, TensorList outputs) {
 }
 
 // A call's name in the profiler.
-std::string TitleOf(const GpuCalls::Call& call) {
-  return std::string(call.type == OpType::_ALLREDUCE_SPARSE ? "shoal:sparse_" : "shoal:") +
+std::string TitleOf(const std::string& backend, const GpuCalls::Call& call) {
+  if (call.type == OpType::RECVANYSOURCE) return backend + ":recvAnySource";
+  if (call.type == OpType::RECV) return backend + ":recv";
+  return backend + (call.type == OpType::_ALLREDUCE_SPARSE ? ":sparse_" : ":") +
          NameOf(call.operation);
 }
 
@@ -62,6 +69,14 @@ absl::Status AsStatus(Body body) {
   }
 }
 
+template <typename Body>
+absl::Status RunAsGloo(const Body& body, Operands& operands, TensorList inputs,
+                       TensorList outputs) {
+  const std::vector<at::Tensor> copies =
+      CopyOverlappingInputs(inputs, outputs, !operands.rehearsing());
+  return body(operands, copies.empty() ? inputs : copies, outputs);
+}
+
 // A root that is out of range stays so.
 int RootOf(int64_t root) { return static_cast<int>(std::clamp<int64_t>(root, INT_MIN, INT_MAX)); }
 
@@ -71,14 +86,33 @@ TorchBackend::Tensors Flatten(const TorchBackend::TensorLists& lists) {
   return flat;
 }
 
-// Runs `call(i)` for each of `tensors`, whose sizes and dtypes must be the same on all ranks. They
-// are compared with the first call, so a disagreement leaves every tensor unchanged.
+// Waits for the earlier work of this thread's current stream, as a call of `group` would.
+absl::Status AwaitCurrentStream(ProcessGroup& group) {
+  const std::optional<Event> earlier = PendingWork();
+  if (!earlier) return absl::OkStatus();
+  SHOAL_ASSIGN_OR_RETURN(const bool ended,
+                         PollUntil(Deadline::After(group.timeout()), [&]() -> absl::StatusOr<bool> {
+                           SHOAL_RETURN_IF_ERROR(group.failure());
+                           return earlier->Query();
+                         }));
+  // If that work has failed, the group says so.
+  return ended ? absl::OkStatus()
+               : absl::DeadlineExceededError("timed out waiting for earlier work on the stream");
+}
+
+// Runs `call(i)` for each of `tensors`. The sizes and dtypes of `outputs` must be the
+// same on all ranks. All is checked and compared with the first call, so a refusal or a
+// disagreement leaves every tensor unchanged.
 template <typename MakeCall>
-absl::Status Coalesce(Operands& operands, TensorList tensors, bool paired, MakeCall call) {
+absl::Status Coalesce(Operands& operands, TensorList tensors, TensorList outputs, bool paired,
+                      MakeCall call) {
   if (!paired) operands.Refuse("the inputs and the outputs differ in number");
   if (!paired || tensors.empty()) return operands.Run(Barrier());
   if (tensors.size() > 1) {
-    for (const at::Tensor& tensor : tensors) {
+    operands.Rehearse([&] {
+      for (size_t i = 0; i < tensors.size(); ++i) call(i).IgnoreError();
+    });
+    for (const at::Tensor& tensor : outputs) {
       operands.Require(tensor.numel());
       operands.Require(static_cast<int64_t>(tensor.scalar_type()));
     }
@@ -89,29 +123,52 @@ absl::Status Coalesce(Operands& operands, TensorList tensors, bool paired, MakeC
 
 }  // namespace
 
+void TorchBackend::CountCall() {
+  issued_.fetch_add(1, std::memory_order_relaxed);
+  RestartWaitLimit();
+}
+
 template <typename CallOptions, typename Forward, typename Body>
 WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions& options,
                             TensorList inputs, TensorList outputs, Forward forward, Body body) {
-  std::optional<Duration> timeout;
-  if (options.timeout > kNoTimeout) timeout = ToDuration(options.timeout);
-  auto batch = [rank = rank_, size = size_, timeout, body = std::move(body)](
+  const c10::Device device = DeviceOfCall(inputs, outputs);
+  // Gloo raises for bad arguments at once, and its peers never hear of the call.
+  if (as_gloo_ && type != OpType::_ALLREDUCE_SPARSE) {
+    const auto never_run = [](const Collective&) { return absl::OkStatus(); };
+    Operands operands(never_run, rank_, size_, {}, {device, device});
+    operands.Rehearse([&] { RunAsGloo(body, operands, inputs, outputs).IgnoreError(); });
+    ThrowIfGroupError(Annotate(NameOf(operation), operands.refusal()));
+  }
+  CountCall();
+  ExtendReservationsTo(*group_);
+  auto batch = [rank = rank_, size = size_, as_gloo = as_gloo_,
+                timeout = TimeoutIfSet(options.timeout), body = std::move(body)](
                    ProcessGroup::Runner runner, TensorList in, TensorList out, const Place& place) {
     return AsStatus([&] {
       Operands operands(runner, rank, size, timeout, place);
-      return body(operands, in, out);
+      return as_gloo ? RunAsGloo(body, operands, in, out) : body(operands, in, out);
     });
   };
-  const c10::Device device = DeviceOfCall(inputs, outputs);
-  // Torch's barrier needs a Work, and so does the profiler.
-  if (!options.asyncOp && device.is_cpu() && type != OpType::BARRIER && !at::hasCallbacks())
-      [[likely]] {
+  // The profiler needs a Work from the start.
+  if (!options.asyncOp && device.is_cpu() && !at::hasCallbacks()) [[likely]] {
     ThrowIfGroupError(group_->RunBatch(
         [&](ProcessGroup::Runner runner) { return batch(runner, inputs, outputs, Place()); }));
-    return nullptr;
+    // Gloo always gives a Work. Torch needs one of a barrier, and for its registry of Works.
+    if (!as_gloo_ && type != OpType::BARRIER && !c10d::allow_inflight_collective_as_graph_input()) {
+      return nullptr;
+    }
+    return TorchWork::Start(origin_, type, nullptr, {.result = outputs.vec()},
+                            [](const HeldTensors&) { return Work::Finished(absl::OkStatus()); });
   }
   GpuCalls::Call call = {type, operation, device, inputs, outputs};
   if constexpr (requires { options.reduceOp; }) call.op = OpOf(options.reduceOp);
   return IssueSlowly(call, options.asyncOp, forward, std::move(batch));
+}
+
+// Gloo gathers into one tensor by way of a list, and its result is that list.
+TorchBackend::Tensors TorchBackend::ResultOf(OpType type, TensorList outputs) const {
+  if (!as_gloo_ || type != OpType::_ALLGATHER_BASE || outputs[0].dim() == 0) return outputs.vec();
+  return outputs[0].chunk(size_);
 }
 
 WorkPtr TorchBackend::IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
@@ -145,8 +202,9 @@ WorkPtr TorchBackend::IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
     };
     return asynchronous ? group_->StartBatch(run) : Work::Finished(group_->RunBatch(run));
   };
-  WorkPtr work = StartWork(rank_, call.type, TitleOf(call).c_str(),
-                           {call.inputs.vec(), call.outputs.vec()}, start);
+  WorkPtr work = TorchWork::Start(
+      origin_, call.type, TitleOf(getBackendName(), call).c_str(),
+      {Snapshot(call.inputs), Snapshot(call.outputs), ResultOf(call.type, call.outputs)}, start);
   if (asynchronous) return Track(std::move(work));
   work->wait();
   return work;
@@ -157,20 +215,25 @@ WorkPtr TorchBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& 
   return Issue(
       Operation::kAllReduce, OpType::ALLREDUCE, options, {}, tensors,
       [&](Backend& nccl) { return nccl.allreduce(tensors, options); },
-      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
+      [op = ReductionOf(options.reduceOp), several = as_gloo_ && tensors.size() > 1](
+          Operands& o, TensorList, TensorList out) {
+        if (several) return AllReduceSeveral(o, out, op);
         return o.Run(AllReduce(o.UseOne(out, kReadWrite), op));
       });
 }
 
 WorkPtr TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
   if (tensors.size() != 1 || !tensors[0].is_sparse()) return allreduce(tensors, options);
-  // The result replaces these, and must not be what releases them.
-  const Tensors replaced = {tensors[0]._indices(), tensors[0]._values()};
+  // The result replaces the last two, and must not be what releases them.
+  const Tensors as_issued = {tensors[0].variable_data(), tensors[0]._indices(),
+                             tensors[0]._values()};
   return Issue(
-      Operation::kAllReduce, OpType::_ALLREDUCE_SPARSE, options, replaced, tensors,
+      Operation::kAllReduce, OpType::_ALLREDUCE_SPARSE, options, as_issued, tensors,
       [&](Backend& nccl) { return nccl.allreduce_sparse(tensors, options); },
-      [op = ReductionOf(options.reduceOp).op](Operands& o, TensorList, TensorList out) {
-        return SparseAllReduce(o, out[0], op);
+      [op = ReductionOf(options.reduceOp).op, version = VersionOf(tensors[0])](
+          Operands& o, TensorList in, TensorList out) {
+        return SparseAllReduce(
+            o, op, [&] { return WasReassigned(out[0], in[0], version) ? in[0] : out[0]; });
       });
 }
 
@@ -180,7 +243,7 @@ WorkPtr TorchBackend::allreduce_coalesced(Tensors& tensors,
       Operation::kAllReduce, OpType::ALLREDUCE_COALESCED, options, {}, tensors,
       [&](Backend& nccl) { return nccl.allreduce_coalesced(tensors, options); },
       [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
-        return Coalesce(o, out, true,
+        return Coalesce(o, out, out, true,
                         [&](size_t i) { return o.Run(AllReduce(o.Use(out[i], kReadWrite), op)); });
       });
 }
@@ -199,7 +262,9 @@ WorkPtr TorchBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& 
   return Issue(
       Operation::kBroadcast, OpType::BROADCAST, options, {}, tensors,
       [&](Backend& nccl) { return nccl.broadcast(tensors, options); },
-      [root = RootOf(options.rootRank)](Operands& o, TensorList, TensorList out) {
+      [root = RootOf(options.rootRank), several = as_gloo_ && tensors.size() > 1,
+       root_tensor = options.rootTensor](Operands& o, TensorList, TensorList out) {
+        if (several) return BroadcastSeveral(o, out, root, root_tensor);
         return o.Run(Broadcast(o.UseOne(out, o.rank() == root ? kRead : kWrite), root));
       });
 }
@@ -209,7 +274,8 @@ WorkPtr TorchBackend::allgather(TensorLists& outputs, Tensors& inputs,
   return Issue(
       Operation::kAllGather, OpType::ALLGATHER, options, inputs, Flatten(outputs),
       [&](Backend& nccl) { return nccl.allgather(outputs, inputs, options); },
-      [](Operands& o, TensorList in, TensorList out) {
+      [several = as_gloo_ && inputs.size() > 1](Operands& o, TensorList in, TensorList out) {
+        if (several) return AllGatherSeveral(o, in, out);
         return o.Run(AllGather(o.UseOne(in, kRead), o.UseEach(out, kWrite)));
       });
 }
@@ -233,7 +299,7 @@ WorkPtr TorchBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
       Operation::kAllGather, OpType::ALLGATHER_COALESCED, options, inputs, Flatten(outputs),
       [&](Backend& nccl) { return nccl.allgather_coalesced(outputs, inputs, options); },
       [paired](Operands& o, TensorList in, TensorList out) {
-        return Coalesce(o, in, paired, [&](size_t i) {
+        return Coalesce(o, in, out, paired, [&](size_t i) {
           std::vector<Buffer> parts;
           for (size_t at = i; at < out.size(); at += in.size()) {
             parts.push_back(o.Use(out[at], kWrite));
@@ -249,7 +315,7 @@ WorkPtr TorchBackend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors&
       Operation::kAllGather, OpType::COALESCED, options, inputs, outputs,
       [&](Backend& nccl) { return nccl.allgather_into_tensor_coalesced(outputs, inputs, options); },
       [](Operands& o, TensorList in, TensorList out) {
-        return Coalesce(o, in, in.size() == out.size(), [&](size_t i) {
+        return Coalesce(o, in, out, in.size() == out.size(), [&](size_t i) {
           return o.Run(AllGather(o.Use(in[i], kRead), o.Use(out[i], kWrite)));
         });
       });
@@ -316,7 +382,7 @@ WorkPtr TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors&
       Operation::kReduceScatter, OpType::COALESCED, options, inputs, outputs,
       [&](Backend& nccl) { return nccl.reduce_scatter_tensor_coalesced(outputs, inputs, options); },
       [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
-        return Coalesce(o, in, in.size() == out.size(), [&](size_t i) {
+        return Coalesce(o, in, out, in.size() == out.size(), [&](size_t i) {
           return o.Run(ReduceScatter(o.Use(in[i], kRead), o.Use(out[i], kWrite), op));
         });
       });
@@ -352,11 +418,12 @@ WorkPtr TorchBackend::barrier(const c10d::BarrierOptions& options) {
   WorkPtr on_host = Issue(
       Operation::kBarrier, OpType::BARRIER, options, {}, {}, [](Backend&) { return WorkPtr(); },
       [](Operands& o, TensorList, TensorList) { return o.Run(Barrier()); });
-  return JoinWorks(rank_,
-                   {std::move(on_host), stamp_.inherited() ? nullptr : gpu_->Barrier(options)});
+  return JoinedWork::Of(
+      origin_, {std::move(on_host), stamp_.inherited() ? nullptr : gpu_->Barrier(options)});
 }
 
-WorkPtr TorchBackend::Post(OpType type, const char* title, Tensors& tensors, int peer, int tag) {
+WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {
+  CountCall();
   const bool sending = type == OpType::SEND;
   const Operation operation = sending ? Operation::kSend : Operation::kReceive;
   const auto refuse = [&](const auto&... words) {
@@ -367,37 +434,44 @@ WorkPtr TorchBackend::Post(OpType type, const char* title, Tensors& tensors, int
     refuse("a group of ", size_, " has no rank ", peer);
   }
   const c10::Device device = DeviceOfCall({}, tensors);
+  const GpuCalls::Call call = {type, operation, device, {}, tensors, {}, peer};
   if (device.is_cuda()) {
     if (type == OpType::RECVANYSOURCE) refuse("a CUDA tensor needs a source");
     const auto forward = [&](Backend& nccl) {
       return sending ? nccl.send(tensors, peer, tag) : nccl.recv(tensors, peer, tag);
     };
-    const GpuCalls::Call call = {type, operation, device, {}, tensors, {}, peer};
     if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, std::nullopt)) return *issued;
     TorchCuda().getStream(device).synchronize();  // Another thread may store what is received.
   }
-  absl::StatusOr<DenseTensor> message =
-      DenseTensor::Of(tensors[0], sending ? kRead : kWrite, {device});
+  // The group waits too, but only after the copy has been made.
+  if (tensors[0].layout() == at::kStrided && NeedsCopy(tensors[0], {device})) {
+    ThrowIfGroupError(Annotate(NameOf(operation), AwaitCurrentStream(*group_)));
+  }
+  // What a shorter message leaves of the buffer keeps its values.
+  const Access access = sending ? kRead : as_gloo_ ? kReadWrite : kWrite;
+  absl::StatusOr<DenseTensor> message = DenseTensor::Of(tensors[0], access, {device});
   if (!message.ok()) refuse(message.status().message());
-  WorkPtr work = StartWork(
-      rank_, type, title, {{}, tensors, *std::move(message)}, [&](const HeldTensors& held) {
+  WorkPtr work = TorchWork::Start(
+      origin_, type, TitleOf(getBackendName(), call).c_str(),
+      {{}, Snapshot(tensors), tensors, *std::move(message)}, [&](const HeldTensors& held) {
         const Buffer& buffer = held.message->buffer();
-        return sending ? group_->Send(buffer, peer, tag) : group_->Receive(buffer, peer, tag);
+        return sending ? group_->Send(buffer, peer, tag)
+                       : group_->Receive(buffer, peer, tag, {.allow_shorter = as_gloo_});
       });
   if (!CurrentStream().is_default()) RethrowInterrupt();  // From waiting for it.
   return Track(std::move(work));
 }
 
 WorkPtr TorchBackend::send(Tensors& tensors, int destination, int tag) {
-  return Post(OpType::SEND, "shoal:send", tensors, destination, tag);
+  return Post(OpType::SEND, tensors, destination, tag);
 }
 
 WorkPtr TorchBackend::recv(Tensors& tensors, int source, int tag) {
-  return Post(OpType::RECV, "shoal:recv", tensors, source, tag);
+  return Post(OpType::RECV, tensors, source, tag);
 }
 
 WorkPtr TorchBackend::recvAnysource(Tensors& tensors, int tag) {
-  return Post(OpType::RECVANYSOURCE, "shoal:recvAnySource", tensors, kAnySource, tag);
+  return Post(OpType::RECVANYSOURCE, tensors, kAnySource, tag);
 }
 
 }  // namespace shoal::torch_adapter

@@ -9,165 +9,210 @@
 
 #include "backend/torch/backward_pass.h"
 #include "backend/torch/errors.h"
-#include "backend/torch/python_hooks.h"
+#include "backend/torch/timeouts.h"
 
 namespace shoal::torch_adapter {
-namespace {
 
-using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+void AttachedCallbacks::Add(std::shared_ptr<Completion> returned) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(callbacks_, [](const auto& other) { return other->done(); });
+  callbacks_.push_back(std::move(returned));
+}
 
-// No thread but the caller's is involved unless one is needed: for a future, for the profiler, to
-// write a received copy back, or to release the tensors of a Work that was dropped early.
-class TorchWork final : public c10d::Work {
- public:
-  TorchWork(int rank, c10d::OpType type, const char* title, HeldTensors tensors,
-            absl::FunctionRef<shoal::Work(const HeldTensors&)> start)
-      : Work(rank, type, title,
-             at::hasCallbacks()
-                 ? std::optional(tensors.inputs.empty() ? tensors.outputs : tensors.inputs)
-                 : std::nullopt),
-        tensors_(std::make_shared<HeldTensors>(std::move(tensors))),
-        work_(start(*tensors_)) {}
-
-  ~TorchWork() override {
-    if (!work_.done()) work_.ReleaseWhenDone([tensors = std::move(tensors_)] {});
+void AttachedCallbacks::Wait(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  const std::vector<std::shared_ptr<Completion>> callbacks = callbacks_;
+  lock.unlock();
+  for (const std::shared_ptr<Completion>& callback : callbacks) {
+    if (!CallbacksStopped() && !callback->Await(deadline).ok()) RethrowInterrupt();
   }
+}
 
-  void SettleWhenDoneIfNeeded() {
-    const bool needed =
-        recordFunctionEndCallback_ || (tensors_->message && tensors_->message->is_copy());
-    if (needed) work_.ReleaseWhenDone([self = Self()] { self->Settle(); });
+HostWork::HostWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type, const char* title,
+                   const std::optional<std::vector<at::Tensor>>& inputs)
+    : Work(origin->rank, type, title, inputs), origin_(std::move(origin)) {}
+
+bool HostWork::is_message() const { return c10d::isP2POp(retrieveOpType()); }
+
+// In a backward pass, C++ asks for a future only as DDP's reducer or one of its built-in hooks.
+FuturePtr HostWork::getFuture() {
+  return GetFutureFor(InBackwardPass() ? Caller::kDdpReducer : Caller::kOrdinary);
+}
+
+void HostWork::WaitForCallbacks(Deadline deadline) {
+  // A callback could be waiting for itself, or for one that is queued behind it.
+  if (!InCallback() && !origin_->stamp.inherited()) callbacks_->Wait(deadline);
+}
+
+WorkPtr TorchWork::Start(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type,
+                         const char* title, HeldTensors tensors, Starter start) {
+  auto work =
+      c10::make_intrusive<TorchWork>(std::move(origin), type, title, std::move(tensors), start);
+  const std::optional<DenseTensor>& message = work->tensors_->message;
+  if (work->recordFunctionEndCallback_ || (message && message->is_copy())) {
+    work->work_.ReleaseWhenDone([work] { work->Settle(); });
   }
+  return work;
+}
 
-  bool isCompleted() override {
-    if (!work_.done()) return false;
-    Settle();
-    return true;
+TorchWork::TorchWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type, const char* title,
+                     HeldTensors tensors, Starter start)
+    : HostWork(std::move(origin), type, title,
+               at::hasCallbacks()
+                   ? std::optional(tensors.inputs.empty() ? tensors.result : tensors.inputs)
+                   : std::nullopt),
+      tensors_(std::make_shared<HeldTensors>(std::move(tensors))),
+      work_(start(*tensors_)) {}
+
+TorchWork::~TorchWork() {
+  if (!work_.done()) work_.ReleaseWhenDone([tensors = std::move(tensors_)] {});
+}
+
+bool TorchWork::isCompleted() {
+  if (!work_.done()) return false;
+  Settle();
+  return true;
+}
+
+std::exception_ptr TorchWork::exception() const {
+  return work_.done() ? GroupException(work_.Wait()) : nullptr;
+}
+
+int TorchWork::sourceRank() const {
+  TORCH_CHECK(work_.source() != kAnySource, "shoal: only a finished receive has a source");
+  return work_.source();
+}
+
+std::vector<at::Tensor> TorchWork::result() {
+  TORCH_CHECK(isCompleted(), "shoal: the work is not complete. Call wait() before result()");
+  ThrowIfGroupError(work_.Wait());
+  return tensors_->result;
+}
+
+bool TorchWork::wait(std::chrono::milliseconds timeout) {
+  const std::optional<Duration> limit = TimeoutIfSet(timeout);
+  const Deadline deadline = limit ? Deadline::After(*limit) : Deadline::Never();
+  const absl::Status status = work_.Wait(limit.value_or(kForever));
+  if (isCompleted()) {
+    WaitForCall();
+    synchronize();
+    WaitForCallbacks(deadline);
   }
+  ThrowIfGroupError(status);
+  return true;
+}
 
-  bool isSuccess() const override { return !exception(); }
+void TorchWork::WaitForCall() {
+  const bool ok = work_.Wait().ok();
+  // The thread that would complete the future may be this one, or may be gone.
+  if (InCallback() || origin()->stamp.inherited() || CallbacksStopped()) CompleteFuture();
+  if (!ok) RethrowInterrupt();
+}
 
-  std::exception_ptr exception() const override {
-    return work_.done() ? GroupException(work_.Wait()) : nullptr;
+FuturePtr TorchWork::GetFutureFor(Caller caller) {
+  const bool for_hook = caller == Caller::kDdpHook && !is_message();
+  const bool for_reducer = caller == Caller::kDdpReducer && !is_message();
+  if (for_hook || for_reducer) WaitAtEndOfBackwardPass(work_, /*raise=*/for_reducer);
+  // Here the future's callbacks must run at once: a reserved callback's position ends with it.
+  if ((InReservedCallback() && !is_message()) || CallbacksStopped()) WaitForCall();
+  auto completed = std::make_shared<Completion>();
+  {
+    const std::lock_guard lock(mutex_);
+    if (future_) return future_;
+    future_ = MakeFuture(tensors_->result);
   }
-
-  int sourceRank() const override {
-    TORCH_CHECK(work_.source() != kAnySource, "shoal: only a finished receive has a source");
-    return work_.source();
-  }
-
-  std::vector<at::Tensor> result() override {
-    TORCH_CHECK(isCompleted(), "shoal: the work is not complete. Call wait() before result()");
-    ThrowIfGroupError(work_.Wait());
-    return tensors_->outputs;
-  }
-
-  bool wait(std::chrono::milliseconds timeout) override {
-    const absl::Status status = work_.Wait(timeout > kNoTimeout ? ToDuration(timeout) : kForever);
-    if (isCompleted()) {
-      CompleteFuture();
-      synchronize();
-    }
-    ThrowIfGroupError(status);
-    return true;
-  }
-
-  FuturePtr getFuture() override {
-    if (!tensors_->message) {
-      WaitIfInPythonHook(work_);
-      WaitAtEndOfBackwardPass(work_);
-    }
-    {
-      const std::lock_guard lock(mutex_);
-      if (future_) return future_;
-      future_ = MakeFuture(tensors_->outputs);
-    }
-    if (work_.done()) {
-      CompleteFuture();
-    } else {
-      work_.OnDone([self = Self()](const absl::Status&) { self->CompleteFuture(); });
-    }
+  if (work_.done()) {
+    CompleteFuture();
     return future_;
   }
+  // For callbacks that are attached by way of `torch.futures.collect_all`, or in C++.
+  const std::shared_ptr<ProcessGroup> group = for_hook ? origin()->group.lock() : nullptr;
+  callbacks()->Add(completed);
+  work_.OnDone([self = Self(), completed,
+                reservation = group ? ReserveForCallback(*group, caller)
+                                    : nullptr](const absl::Status&) mutable {
+    RunReserved(std::exchange(reservation, nullptr), [&] { self->CompleteFuture(); });
+    completed->Finish(absl::OkStatus());
+  });
+  return future_;
+}
 
- private:
-  c10::intrusive_ptr<TorchWork> Self() {
-    return c10::intrusive_ptr<TorchWork>::unsafe_reclaim_from_nonowning(this);
+c10::intrusive_ptr<TorchWork> TorchWork::Self() {
+  return c10::intrusive_ptr<TorchWork>::unsafe_reclaim_from_nonowning(this);
+}
+
+// Once the work is done. A second caller waits for the first.
+void TorchWork::Settle() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(completed_, true)) return;
+  if (tensors_->message && work_.Wait().ok()) tensors_->message->WriteBack();
+  if (recordFunctionEndCallback_) std::exchange(recordFunctionEndCallback_, nullptr)();
+}
+
+// Once the work is done. Runs the future's callbacks, unless another thread has begun to.
+void TorchWork::CompleteFuture() {
+  Settle();
+  std::unique_lock lock(mutex_);
+  if (!future_) return;
+  const bool first = !std::exchange(future_claimed_, true);
+  lock.unlock();
+  if (!first) return future_->wait();  // Ends before the callbacks begin.
+  if (std::exception_ptr error = exception()) return future_->setError(std::move(error));
+  c10::OptionalDeviceGuard guard;  // Or this thread would make a context on GPU 0.
+  if (!future_->devices().empty()) guard.reset_device(future_->devices().front());
+  future_->markCompleted(c10::IValue(tensors_->result));
+}
+
+WorkPtr JoinedWork::Of(std::shared_ptr<const WorkOrigin> origin, std::vector<WorkPtr> works) {
+  std::erase(works, nullptr);
+  if (works.size() == 1) return works[0];
+  return c10::make_intrusive<JoinedWork>(std::move(origin), std::move(works));
+}
+
+JoinedWork::JoinedWork(std::shared_ptr<const WorkOrigin> origin, std::vector<WorkPtr> works)
+    : HostWork(std::move(origin), c10d::OpType::COALESCED), works_(std::move(works)) {}
+
+bool JoinedWork::isCompleted() {
+  return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); });
+}
+
+std::exception_ptr JoinedWork::exception() const {
+  for (const WorkPtr& work : works_) {
+    if (std::exception_ptr error = work->exception()) return error;
   }
+  return nullptr;
+}
 
-  // Once the work is done. A second caller waits for the first.
-  void Settle() {
-    const std::lock_guard lock(mutex_);
-    if (std::exchange(completed_, true)) return;
-    if (tensors_->message && work_.Wait().ok()) tensors_->message->WriteBack();
-    if (recordFunctionEndCallback_) std::exchange(recordFunctionEndCallback_, nullptr)();
+std::vector<at::Tensor> JoinedWork::result() {
+  std::vector<at::Tensor> tensors;
+  for (const WorkPtr& work : works_) std::ranges::copy(work->result(), std::back_inserter(tensors));
+  return tensors;
+}
+
+bool JoinedWork::wait(std::chrono::milliseconds timeout) {
+  for (const WorkPtr& work : works_) work->wait(timeout);
+  synchronize();
+  WaitForCallbacks(Deadline::After(TimeoutIfSet(timeout).value_or(kForever)));
+  return true;
+}
+
+void JoinedWork::WaitForCall() {
+  for (const WorkPtr& work : works_) {
+    if (auto* on_host = dynamic_cast<HostWork*>(work.get())) on_host->WaitForCall();
   }
+}
 
-  // Once the work is done. Runs the future's callbacks, unless another thread has begun to.
-  void CompleteFuture() {
-    Settle();
-    std::unique_lock lock(mutex_);
-    if (!future_) return;
-    const bool first = !std::exchange(future_claimed_, true);
-    lock.unlock();
-    if (!first) return future_->wait();  // Ends before the callbacks begin.
-    if (std::exception_ptr error = exception()) return future_->setError(std::move(error));
-    c10::OptionalDeviceGuard guard;  // Or this thread would make a context on GPU 0.
-    if (!future_->devices().empty()) guard.reset_device(future_->devices().front());
-    future_->markCompleted(c10::IValue(tensors_->outputs));
+FuturePtr JoinedWork::GetFutureFor(Caller caller) {
+  c10::List<FuturePtr> futures(c10::FutureType::create(c10::ListType::ofTensors()));
+  for (const WorkPtr& work : works_) {
+    auto* on_host = dynamic_cast<HostWork*>(work.get());
+    futures.push_back(on_host != nullptr ? on_host->GetFutureFor(caller) : work->getFuture());
   }
-
-  std::shared_ptr<HeldTensors> tensors_;
-  const shoal::Work work_;
-  FuturePtr future_;
-  bool future_claimed_ = false;
-};
-
-class JoinedWork final : public c10d::Work {
- public:
-  JoinedWork(int rank, std::vector<WorkPtr> works)
-      : Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
-
-  bool isCompleted() override {
-    return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); });
-  }
-
-  bool isSuccess() const override { return !exception(); }
-
-  std::exception_ptr exception() const override {
-    for (const WorkPtr& work : works_) {
-      if (std::exception_ptr error = work->exception()) return error;
-    }
-    return nullptr;
-  }
-
-  std::vector<at::Tensor> result() override {
-    std::vector<at::Tensor> tensors;
-    for (const WorkPtr& work : works_)
-      std::ranges::copy(work->result(), std::back_inserter(tensors));
-    return tensors;
-  }
-
-  bool wait(std::chrono::milliseconds timeout) override {
-    for (const WorkPtr& work : works_) work->wait(timeout);
-    synchronize();
-    return true;
-  }
-
-  FuturePtr getFuture() override {
-    c10::List<FuturePtr> futures(c10::FutureType::create(c10::ListType::ofTensors()));
-    for (const WorkPtr& work : works_) futures.push_back(work->getFuture());
-    return c10::collectAll(futures)->then(
-        [self = c10::intrusive_ptr<JoinedWork>::unsafe_reclaim_from_nonowning(this)](
-            c10::ivalue::Future&) { return c10::IValue(self->result()); },
-        c10::ListType::ofTensors());
-  }
-
- private:
-  const std::vector<WorkPtr> works_;
-};
-
-}  // namespace
+  return c10::collectAll(futures)->then(
+      [self = c10::intrusive_ptr<JoinedWork>::unsafe_reclaim_from_nonowning(this)](
+          c10::ivalue::Future&) { return c10::IValue(self->result()); },
+      c10::ListType::ofTensors());
+}
 
 FuturePtr MakeFuture(at::TensorList tensors) {
   std::vector<c10::Device> devices;
@@ -175,19 +220,6 @@ FuturePtr MakeFuture(at::TensorList tensors) {
     if (tensor.is_cuda()) devices.push_back(tensor.device());
   }
   return c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
-}
-
-WorkPtr StartWork(int rank, c10d::OpType type, const char* title, HeldTensors tensors,
-                  absl::FunctionRef<Work(const HeldTensors&)> start) {
-  auto work = c10::make_intrusive<TorchWork>(rank, type, title, std::move(tensors), start);
-  work->SettleWhenDoneIfNeeded();
-  return work;
-}
-
-WorkPtr JoinWorks(int rank, std::vector<WorkPtr> works) {
-  std::erase(works, nullptr);
-  if (works.size() == 1) return works[0];
-  return c10::make_intrusive<JoinedWork>(rank, std::move(works));
 }
 
 }  // namespace shoal::torch_adapter

@@ -2,36 +2,137 @@
 #define SHOAL_BACKEND_TORCH_TORCH_WORK_H_
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "backend/process_group.h"
+#include "backend/torch/callback_order.h"
 #include "backend/torch/operands.h"
-#include "backend/work.h"
+#include "base/callbacks.h"
+#include "base/completion.h"
+#include "base/fork.h"
 
 namespace shoal::torch_adapter {
 
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
+
+// What the Works of one backend share. They may outlive it.
+struct WorkOrigin {
+  int rank;
+  std::weak_ptr<ProcessGroup> group;
+  // The group's own queue completes the futures. Callbacks that Python attaches to them run on this
+  // one, so that a callback may wait for a later future.
+  CallbackQueue python_callbacks;
+  ProcessStamp stamp;
+};
 
 // What a call uses until it is done. Releasing a tensor can take the GIL, so this is released by a
 // caller's thread or a callback thread, never by one that is moving data.
 struct HeldTensors {
+  // With the storages and layouts that they had when the call was issued.
   std::vector<at::Tensor> inputs;
-  std::vector<at::Tensor> outputs;  // The Work's result.
+  std::vector<at::Tensor> outputs;
+  std::vector<at::Tensor> result;  // The caller's own outputs.
   std::optional<DenseTensor> message;
 };
 
-// A c10d::Work for what `start` starts. `title` is its name in the profiler. The tensors are held
-// until the end, also if the Work is dropped before.
-WorkPtr StartWork(int rank, c10d::OpType type, const char* title, HeldTensors tensors,
-                  absl::FunctionRef<Work(const HeldTensors&)> start);
+// The callbacks of one Work's futures, which `Work.wait` waits for as it does on Gloo. Thread-safe.
+class AttachedCallbacks {
+ public:
+  void Add(std::shared_ptr<Completion> returned);
+  void Wait(Deadline deadline);
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Completion>> callbacks_;
+};
+
+// A Work that Shoal carries out on the host. Thread-safe.
+class HostWork : public c10d::Work {
+ public:
+  const std::shared_ptr<const WorkOrigin>& origin() const { return origin_; }
+  const std::shared_ptr<AttachedCallbacks>& callbacks() const { return callbacks_; }
+  bool is_message() const;
+
+  // What C++ callers such as DDP's reducer get.
+  FuturePtr getFuture() final;
+  virtual FuturePtr GetFutureFor(Caller caller) = 0;
+
+  // Waits for the call alone, and throws nothing but an interrupt.
+  virtual void WaitForCall() = 0;
+
+ protected:
+  HostWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type, const char* title = nullptr,
+           const std::optional<std::vector<at::Tensor>>& inputs = std::nullopt);
+
+  void WaitForCallbacks(Deadline deadline);
+
+ private:
+  const std::shared_ptr<const WorkOrigin> origin_;
+  const std::shared_ptr<AttachedCallbacks> callbacks_ = std::make_shared<AttachedCallbacks>();
+};
+
+// One collective, send or receive. No thread but the caller's is involved unless one is needed: for
+// a future, for the profiler, to write a received copy back, or to release the tensors of a Work
+// that was dropped early. The tensors are held until the end.
+class TorchWork final : public HostWork {
+ public:
+  using Starter = absl::FunctionRef<shoal::Work(const HeldTensors&)>;
+
+  // A Work for what `start` starts. `title` is its name in the profiler.
+  static WorkPtr Start(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type,
+                       const char* title, HeldTensors tensors, Starter start);
+
+  TorchWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type, const char* title,
+            HeldTensors tensors, Starter start);
+  ~TorchWork() override;
+
+  bool isCompleted() override;
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override;
+  int sourceRank() const override;
+  std::vector<at::Tensor> result() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  FuturePtr GetFutureFor(Caller caller) override;
+  void WaitForCall() override;
+
+ private:
+  c10::intrusive_ptr<TorchWork> Self();
+  void Settle();
+  void CompleteFuture();
+
+  std::shared_ptr<HeldTensors> tensors_;
+  const shoal::Work work_;
+  FuturePtr future_;
+  bool future_claimed_ = false;
+};
+
+// Ends when all of several Works have, which may be NCCL's.
+class JoinedWork final : public HostWork {
+ public:
+  // Null Works have ended already.
+  static WorkPtr Of(std::shared_ptr<const WorkOrigin> origin, std::vector<WorkPtr> works);
+
+  JoinedWork(std::shared_ptr<const WorkOrigin> origin, std::vector<WorkPtr> works);
+
+  bool isCompleted() override;
+  bool isSuccess() const override { return !exception(); }
+  std::exception_ptr exception() const override;
+  std::vector<at::Tensor> result() override;
+  bool wait(std::chrono::milliseconds timeout) override;
+  FuturePtr GetFutureFor(Caller caller) override;
+  void WaitForCall() override;
+
+ private:
+  const std::vector<WorkPtr> works_;
+};
 
 // A future for these tensors, which orders CUDA streams if they are on a GPU.
-c10::intrusive_ptr<c10::ivalue::Future> MakeFuture(at::TensorList tensors);
-
-// A Work that ends when all of `works` have. Null ones have.
-WorkPtr JoinWorks(int rank, std::vector<WorkPtr> works);
+FuturePtr MakeFuture(at::TensorList tensors);
 
 }  // namespace shoal::torch_adapter
 

@@ -1,16 +1,22 @@
 import os
 from collections.abc import Sequence
-from datetime import timedelta
 
 import torch
 from torch._C import _distributed_c10d as c10d
 
 version: str
 
+class GroupError(torch.distributed.DistBackendError):
+    kind: str
+    ranks: list[int]
+
 class FileStore(c10d.Store):
     def __init__(self, path: str | os.PathLike[str], world_size: int = -1) -> None: ...
     @property
     def path(self) -> str: ...
+
+class Options(c10d.Backend.Options):
+    def __init__(self) -> None: ...
 
 class Backend(c10d.Backend):
     @staticmethod
@@ -18,13 +24,26 @@ class Backend(c10d.Backend):
         store: c10d.Store,
         rank: int,
         size: int,
-        timeout: timedelta,
-        global_ranks: list[int],
+        options: c10d.Backend.Options,
         has_nccl: bool,
         nccl_options: object,
         /,
     ) -> Backend: ...
+    @staticmethod
+    def stand_in_for_gloo(
+        store: c10d.Store,
+        rank: int,
+        size: int,
+        options: c10d.Backend.Options,
+        one_machine_only: bool,
+        /,
+    ) -> Backend | None: ...
+    @property
+    def stands_in_for_gloo(self) -> bool: ...
+    def set_description(self, text: str, /) -> None: ...
     def traffic(self) -> list[tuple[str, str, int, int]]: ...
+
+def finish_at_exit() -> None: ...
 
 # Shared tensors. A storage travels as a ticket, its offset and size in the block, and its GPU.
 
@@ -42,6 +61,7 @@ def receive_storage(sent: SentStorage, /) -> torch.UntypedStorage: ...
 def send_tensor(tensor: torch.Tensor, /) -> tuple[object, ...] | None: ...
 def receive_tensor(*sent: object) -> torch.Tensor: ...
 def await_receivers(seconds: float, /) -> bool: ...
+def awaits_receiver(ticket: bytes, /) -> bool: ...
 def empty_cache() -> None: ...
 def allocator_stats() -> dict[str, int]: ...
 def own_address() -> bytes: ...

@@ -18,6 +18,7 @@ from shoal._tensors import empty, empty_cache, is_shared, share_
 __all__ = [
     "Event",
     "FileStore",
+    "GroupError",
     "Stream",
     "call_once_and_share",
     "collate",
@@ -35,6 +36,7 @@ __all__ = [
 __version__: str = _C.version
 
 FileStore = _C.FileStore
+GroupError = _C.GroupError
 
 _backend.register()
 

@@ -1,13 +1,14 @@
-"""Makes ``"shoal"`` a backend name that ``torch.distributed`` knows."""
+"""Makes ``"shoal"`` a backend name that ``torch.distributed`` knows, and makes its backends."""
 
-import functools
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Store, _DistributedBackendOptions
-from torch.distributed import distributed_c10d
 
+from shoal import _compatibility
 from shoal._extension import _C
 
 NAME = "shoal"
@@ -18,21 +19,48 @@ def register() -> None:
     if NAME in dist.Backend.backend_list and NAME.upper() in dist.Backend._plugins:
         return
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    _admit_to_monitored_barrier()
+    capabilities: dict[str, Any] = dist.Backend.backend_capability
+    capabilities[NAME] = _Devices()
+    _compatibility.install()
+
+
+class _Devices(Sequence[str]):
+    """The CPU, and CUDA if there is a GPU: torch puts tensors on any GPU that a backend lists.
+
+    A program may choose its GPUs after its imports, so they are counted on each use.
+    """
+
+    def _list(self) -> list[str]:
+        accelerator = torch.accelerator.current_accelerator()
+        has_gpu = accelerator and accelerator.type == "cuda" and torch.accelerator.device_count()
+        return ["cpu", "cuda"] if has_gpu else ["cpu"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._list())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._list()[index]
+
+    def __len__(self) -> int:
+        return len(self._list())
+
+    def __eq__(self, other: object) -> bool:
+        return self._list() == other
+
+    def __repr__(self) -> str:
+        return repr(self._list())
 
 
 def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
+    own: Any = _C.Options()
     # Torch hands the timeout over as a float32 of seconds.
-    timeout = timedelta(milliseconds=round(group.timeout / timedelta(milliseconds=1)))
+    own._timeout = timedelta(milliseconds=round(group.timeout / timedelta(milliseconds=1)))
+    own.global_ranks_in_group = group.global_ranks_in_group
+    own.group_name = group.group_id
     has_nccl = dist.is_nccl_available()
+    for_nccl = options if has_nccl and isinstance(options, dist.ProcessGroupNCCL.Options) else None
     return _C.Backend.create(
-        group.store,
-        group.group_rank,
-        group.group_size,
-        timeout,
-        group.global_ranks_in_group,
-        has_nccl,
-        options if has_nccl and isinstance(options, dist.ProcessGroupNCCL.Options) else None,
+        group.store, group.group_rank, group.group_size, own, has_nccl, for_nccl
     )
 
 
@@ -56,30 +84,3 @@ def create_nccl(
             options.lazy_init = True
         return lazy(store, rank, size, options)
     return dist.ProcessGroupNCCL(store, rank, size, options)
-
-
-def _admit_to_monitored_barrier() -> None:
-    """Lets Shoal's groups, and only those, past torch's check that the backend is Gloo."""
-    original = distributed_c10d.monitored_barrier
-
-    @functools.wraps(original)
-    def monitored_barrier(
-        group: dist.ProcessGroup | None = None,
-        timeout: timedelta | float | None = None,
-        wait_all_ranks: bool = False,
-    ) -> None:
-        if distributed_c10d._rank_not_in_group(group) or not _serves_cpu(group):
-            original(group, timeout, wait_all_ranks)  # type: ignore[arg-type, unused-ignore]
-            return
-        if timeout is None:
-            timeout = timedelta(milliseconds=-1)  # Torch's "unset": the group's own.
-        elif not isinstance(timeout, timedelta):
-            timeout = timedelta(seconds=timeout)
-        resolved: Any = group or distributed_c10d._get_default_group()  # Its stub lacks the method.
-        resolved.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)
-
-    distributed_c10d.monitored_barrier = dist.monitored_barrier = monitored_barrier
-
-
-def _serves_cpu(group: dist.ProcessGroup | None) -> bool:
-    return f"cpu:{NAME}" in dist.get_backend_config(group).split(",")

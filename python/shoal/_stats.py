@@ -2,9 +2,9 @@
 
 from typing import TypedDict
 
-import torch
 import torch.distributed as dist
 
+from shoal._compatibility import backend_of
 from shoal._extension import _C
 
 
@@ -32,20 +32,10 @@ def stats(group: dist.ProcessGroup | None = None) -> Stats:
         Under `"operations"`, the group's calls and bytes by operation and then by route. Under
         `"allocator"`, this process's figures for shared memory.
     """
-    traffic = _traffic(dist.group.WORLD if group is None else group)
-    if traffic is None and group is not None:
+    backend = backend_of(dist.group.WORLD if group is None else group)
+    if backend is None and group is not None:
         raise ValueError("stats needs a Shoal group that this rank belongs to")
     operations: dict[str, dict[str, Traffic]] = {}
-    for operation, route, calls, size in traffic or ():
+    for operation, route, calls, size in backend.traffic() if backend else ():
         operations.setdefault(operation, {})[route] = {"calls": calls, "bytes": size}
     return {"operations": operations, "allocator": _C.allocator_stats()}
-
-
-def _traffic(group: object) -> list[tuple[str, str, int, int]] | None:
-    cpu = torch.device("cpu")
-    if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
-        return None
-    backend = group._get_backend(cpu)
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each backend.
-    backend = getattr(backend, "wrapped_pg", backend)
-    return backend.traffic() if hasattr(backend, "traffic") else None

@@ -49,9 +49,6 @@ def main():
     options, rest = parser.parse_known_args()
     os.environ["BACKEND"] = options.backend
     suite.BACKEND = LikeGloo(options.backend)
-    if options.backend == "shoal":
-        # It expects the backend's name in DDP's log, where torch writes "custom" for any plug-in.
-        Conformance.test_ddp_logging_data_cpu = None
     unittest.main(argv=[sys.argv[0], *rest], verbosity=2)
 
 

@@ -13,14 +13,19 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-from faults import COLLECTIVES, Call, Flags, error_of, joiner, press_ctrl_c, when_blocked
-from ranks import HANG_SECONDS
-from torch.nn.parallel import DistributedDataParallel
+# Registered before Shoal is imported, and so called after any handler of Shoal's.
+last_exit_handlers = []
+atexit.register(lambda: [handler() for handler in last_exit_handlers])
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from faults import COLLECTIVES, Call, Flags, error_of, joiner, press_ctrl_c, when_blocked  # noqa: E402
+from ranks import HANG_SECONDS  # noqa: E402
+from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 kept = []  # Until the interpreter clears this module.
 
@@ -119,6 +124,36 @@ def callback_in_a_collective(rank):
 
 def collective_in_an_exit_handler(rank):
     atexit.register(Call("all_reduce").check, blocking=False)
+
+
+def futures_in_an_earlier_exit_handler(rank):
+    def handler():
+        time.sleep(0.1 * rank)
+        assert dist.barrier(async_op=True).get_future().then(lambda _: 1).wait() == 1
+        time.sleep(0.1 * rank)
+        kept[0](torch.ones(4)).sum().backward()
+        print("finished")
+
+    ddp(rank)
+    last_exit_handlers.append(handler)
+
+
+def slow_callback(rank):
+    def callback(_):
+        started.set()
+        time.sleep(2.5)  # Longer than an exit waits for peers.
+        Call("all_reduce").check()
+        print("finished")
+
+    started = threading.Event()
+    for turn in range(2):  # Each rank attaches its callback to a call that its peer has not made.
+        if turn != rank:
+            flags.wait(turn)
+        future = dist.barrier(async_op=True).get_future()
+        if turn == rank:
+            future.then(callback)
+            flags.set(turn)
+    started.wait()
 
 
 def folder_removed(rank):

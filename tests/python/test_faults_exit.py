@@ -62,6 +62,11 @@ def test_exit_is_clean(run_job, scenario):
     assert run_job(scenario) == CLEAN
 
 
+@pytest.mark.parametrize("scenario", ["futures_in_an_earlier_exit_handler", "slow_callback"])
+def test_exit_lets_callbacks_finish(run_job, scenario):
+    assert run_job(scenario) == [[0, "finished\n"]] * 2
+
+
 def test_uncaught_ctrl_c_ends_the_process_as_usual(run_job):
     (status, output), peer = run_job("ctrl_c")
     assert status == -signal.SIGINT and output.rstrip().endswith("KeyboardInterrupt")

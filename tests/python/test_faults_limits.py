@@ -356,6 +356,16 @@ def test_a_group_takes_one_descriptor_and_two_threads():
     run_ranks(1, body)
 
 
+def test_store_at_a_path_that_is_not_utf_8(tmp_path):
+    path = tmp_path / os.fsdecode(b"caf\xe9")
+    with pytest.raises(dist.DistStoreError, match="caf.*No such file or directory"):
+        shoal.FileStore(path / "store", 1)
+    store = shoal.FileStore(path, 1)
+    assert store.path == str(path) and path.exists()
+    with pytest.raises(dist.DistStoreError, match='caf.*timed out waiting for "key"'):
+        store.wait(["key"], timedelta(milliseconds=1))
+
+
 # Torch's bindings count in microseconds, which overflow at 106,751,992 days.
 ENDLESS = [timedelta.max, timedelta(days=110_000_000), timedelta(days=365_000)]
 

@@ -1,0 +1,53 @@
+"""Backends that stand in for Gloo, under SHOAL_REPLACE_GLOO."""
+
+import sys
+from typing import Any
+
+import torch.distributed as dist
+
+from shoal._extension import _C
+
+_announced = False
+
+
+def stand_in(
+    store: Any = None,
+    rank: int | None = None,
+    size: int | None = None,
+    timeout: Any = dist.default_pg_timeout,
+    enable_reconfigure: bool = False,
+    options: Any = None,
+    **unknown: object,
+) -> _C.Backend | None:
+    """Takes the arguments of `ProcessGroupGloo`. None means that Gloo itself must take them."""
+    options_type = dist.ProcessGroupGloo._Options
+    if isinstance(timeout, options_type):
+        options = timeout
+    if unknown or enable_reconfigure or rank is None or size is None:
+        return None
+    if options is None:
+        options = options_type()
+        options._timeout = timeout
+        options.global_ranks_in_group = _global_ranks_of_new_group(size)
+    # Between machines, only Gloo itself can use devices that the program has chosen.
+    backend = _C.Backend.stand_in_for_gloo(store, rank, size, options, bool(options._devices))
+    if backend is not None:
+        _announce(rank)
+    return backend
+
+
+def _global_ranks_of_new_group(size: int) -> list[int]:
+    """Torch tells Gloo these only once it has joined, but an error in joining must name them."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    ranks = list(frame.f_locals.get("global_ranks_in_group", ())) if frame else []
+    return ranks if len(ranks) == size else []
+
+
+def _announce(rank: int) -> None:
+    """The first rank of the job says once what has happened."""
+    global _announced
+    if not _announced and (dist.get_rank() if dist.is_initialized() else rank) == 0:
+        print("shoal: standing in for Gloo, as SHOAL_REPLACE_GLOO is set", file=sys.stderr)
+    _announced = True
