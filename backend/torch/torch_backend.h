@@ -19,8 +19,8 @@
 #include "backend/torch/torch_work.h"
 
 // From 2.14 the single-tensor collectives have new names, which forward to the old ones that are
-// overridden below. Only gather's is new.
-#define SHOAL_TORCH_HAS_GATHER_SINGLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+// overridden below. Only gather's is new. Options can be cloned from then on too.
+#define SHOAL_TORCH_FROM_2_14 (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
 
 namespace shoal::torch_adapter {
 
@@ -34,6 +34,15 @@ class TorchBackend final : public c10d::Backend {
   // A type of its own, which Python can copy as `split_group` does.
   struct OwnOptions : Options {
     using Options::Options;
+#if SHOAL_TORCH_FROM_2_14
+    c10::intrusive_ptr<Options> clone() const override {
+      return c10::make_intrusive<OwnOptions>(*this);
+    }
+#endif
+
+    // Where Gloo's options have these: see `options_`.
+    std::vector<std::shared_ptr<void>> devices;
+    int threads = 2;
   };
 
   struct Setup {
@@ -102,7 +111,7 @@ class TorchBackend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override;
-#if SHOAL_TORCH_HAS_GATHER_SINGLE
+#if SHOAL_TORCH_FROM_2_14
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override;
 #endif
@@ -150,8 +159,12 @@ class TorchBackend final : public c10d::Backend {
   // Adds `work` to the coalesced calls, if any are being collected.
   WorkPtr Track(WorkPtr work);
 
+  // These two must come first. For any group that has Gloo's type, DDP's logger casts the backend
+  // to ProcessGroupGloo, unchecked, and reads `options_->threads`. So `options_` lies where Gloo's
+  // does, and is Gloo's options or OwnOptions. test_compatibility.py checks what the logger reads.
   const std::shared_ptr<ProcessGroup> group_;
   const c10::intrusive_ptr<Options> options_;
+
   const std::shared_ptr<TorchNccl> nccl_;
   const bool as_gloo_;
   const std::shared_ptr<const WorkOrigin> origin_;

@@ -332,7 +332,7 @@ WorkPtr TorchBackend::gather(TensorLists& outputs, Tensors& inputs,
       });
 }
 
-#if SHOAL_TORCH_HAS_GATHER_SINGLE
+#if SHOAL_TORCH_FROM_2_14
 WorkPtr TorchBackend::gather_single(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
   return Issue(

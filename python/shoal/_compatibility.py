@@ -93,11 +93,13 @@ def _set_backend_type(group: Any) -> None:
         if devices and name == "undefined" and list(dist.Backend._plugins) == ["SHOAL"]:
             group._set_default_backend(types.GLOO)
         return
-    if name not in ("custom", "undefined"):
+    # DDP casts whatever has Gloo's type to Gloo's class, which crashes on torch's debug wrapper.
+    wrapped = hasattr(group._get_backend(own[0]), "wrapped_pg")
+    if name not in ("custom", "undefined") and not (name == "gloo" and wrapped and own == devices):
         return
     # Devices that share a type in a group share its backend too.
     taken = {group._get_backend(device).name() for device in devices if device not in own}
-    if own == [CPU] and "gloo" not in taken:
+    if own == [CPU] and "gloo" not in taken and not wrapped:
         chosen = types.GLOO
     elif "ucc" not in taken:
         chosen = types.UCC

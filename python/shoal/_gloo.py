@@ -25,6 +25,8 @@ def stand_in(
         options = timeout
     if unknown or enable_reconfigure or rank is None or size is None:
         return None
+    if options is not None and not isinstance(options, options_type):
+        return None
     if options is None:
         options = options_type()
         options._timeout = timeout

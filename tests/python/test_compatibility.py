@@ -18,6 +18,7 @@ from ranks import run_processes
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 
@@ -44,14 +45,34 @@ def assert_as_on_gloo(body, size=2):
     assert run_on("cpu:shoal", body, size) == expected
 
 
-def test_no_group_is_taken_for_a_fake_one():
+@pytest.mark.parametrize("backend", ["shoal", "cpu:shoal"])
+def test_no_group_is_taken_for_a_fake_one(backend):
     def body(rank):
         groups = [dist.group.WORLD, dist.new_group(), dist.new_group([1, 0])]
         groups.append(dist.group.WORLD.split_group([0, 1], group_name="split"))
+        return {(g._get_backend_name(), g._get_sequence_number_for_group()) for g in groups}
+
+    assert run_on(backend, body) == [{("gloo", 0)}] * 2
+
+
+def test_ddp_logs_the_group_as_it_logs_gloos():
+    def body(rank):
+        logged = DistributedDataParallel(torch.nn.Linear(1, 1))._get_ddp_logging_data()
         dist.barrier()
-        return [(g._get_backend_name(), g._get_sequence_number_for_group()) for g in groups[1:]]
+        return logged["backend_name"], logged.get("gloo_num_threads")
 
     assert_as_on_gloo(body)
+
+
+def test_ddp_trains_under_the_debug_wrapper():
+    def body(rank):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        model = DistributedDataParallel(torch.nn.Linear(1, 1), process_group=dist.new_group())
+        model(torch.ones(1) * rank).backward()
+        dist.barrier()
+        return model.module.weight.grad.item(), model.process_group._get_backend_name()
+
+    assert run_on("shoal", body) == [(0.5, "ucc")] * 2
 
 
 def test_each_device_keeps_its_own_backend_beside_gloo():

@@ -71,7 +71,8 @@ def test_error_has_its_kind_and_global_ranks(kind, wait):
 
 def test_ddp_passes_the_error_on():
     def body(rank):
-        loss = DistributedDataParallel(torch.nn.Linear(2, 2))(torch.ones(2)).sum()
+        model = DistributedDataParallel(torch.nn.Linear(2, 2))
+        loss = model(torch.ones(2)).sum()
         dist.barrier()
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)

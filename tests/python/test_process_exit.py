@@ -10,7 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from children import PATIENCE, each_context, fork, join, kill, no_child_is_left, start, wait_until  # noqa: F401
+from ranks import join as join_group
 
 import shoal
 import shoal.multiprocessing as mp
@@ -192,3 +194,26 @@ def test_queued_copies_run_before_the_end(context):
     destination = torch.zeros(2)
     join(start(context, queue_copies, destination))
     assert destination.tolist() == [1, 1]
+
+
+def send_without_waiting(path, posted):
+    join_group(path, 0, 2)
+    dist.isend(torch.arange(1 << 20, dtype=torch.int32), 1)
+    posted.set()
+
+
+def receive_later(path, posted):
+    join_group(path, 1, 2)
+    assert posted.wait(PATIENCE)
+    time.sleep(0.3)  # Time enough for a sender that would not wait to be gone.
+    received = torch.empty(1 << 20, dtype=torch.int32)
+    dist.recv(received, 0)
+    assert torch.equal(received, torch.arange(1 << 20, dtype=torch.int32))
+
+
+def test_unwaited_send_is_delivered(context, tmp_path):
+    arguments = str(tmp_path / "store"), context.Event()
+    for rank in [
+        start(context, body, *arguments) for body in (send_without_waiting, receive_later)
+    ]:
+        join(rank)

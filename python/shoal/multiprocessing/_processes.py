@@ -54,6 +54,8 @@ class SharingProcess(BaseProcess):
 def _finish(skips_interpreter_exit: bool, gpu_seconds: float) -> None:
     try:
         _C.finish_copies()
+        if skips_interpreter_exit:
+            _C.finish_at_exit()
         _keeper.hand_over(gpu_seconds)
     except Exception:  # A forked child would end without a word, and with another exit code.
         traceback.print_exc()
