@@ -6,6 +6,7 @@ ENV := $(CACHE)/envs/$(firstword $(shell echo "$(CURDIR) $(or $(PYTHON),$(TORCH_
 RUN := "$(ENV)/bin/python"
 # The values of TORCH_ENV that tools/setup.sh knows.
 MATRIX := py310 openblas 2.14 newest
+TRANSFORMERS := $(shell grep -E '^(transformers|accelerate)==' tests/frameworks/requirements.txt)
 
 export BAZEL PYTHON TORCH_ENV
 # Targets run the installed package, never the source folder.
@@ -13,7 +14,7 @@ unexport PYTHONPATH SHOAL_PYTHON
 
 .NOTPARALLEL:
 .PHONY: demo test test-cc test-python test-matrix test-outside bench conformance lint format extension
-.PHONY: sanitize fuzz model soak gpu-bundle
+.PHONY: test-frameworks sanitize fuzz model soak gpu-bundle
 .PHONY: build-tools test-tools lint-tools sanitizer-tools model-tools package
 
 demo: package
@@ -35,6 +36,15 @@ test-matrix:
 	done; \
 	[ -z "$$failed" ] || { echo "The tests failed with TORCH_ENV:$$failed" >&2; exit 1; }
 
+# The frameworks get an environment of their own, as their binaries need one version of torch.
+test-frameworks: FRAMEWORKS := $(ENV)-frameworks
+test-frameworks: build-tools
+	@tools/setup.sh apt iproute2 util-linux
+	tools/setup.sh python "$(FRAMEWORKS)" -r tests/frameworks/requirements.txt
+	tools/setup.sh python "$(FRAMEWORKS)" --no-deps -r tests/frameworks/requirements-no-deps.txt
+	@tools/setup.sh shoal "$(FRAMEWORKS)"
+	"$(FRAMEWORKS)/bin/python" -m pytest tests/frameworks $(ARGS)
+
 test-outside: test-tools
 	tests/outside_project.sh $(ARGS)
 
@@ -55,6 +65,7 @@ bench: test-tools package
 	tools/bazel.sh build //benchmarks:all
 	$(RUN) benchmarks/compare.py $(ARGS)
 	$(if $(ARGS),,set -e; for name in ratios sharing programs; do $(RUN) benchmarks/$$name.py; done)
+	$(if $(ARGS),,tools/setup.sh python "$(ENV)" $(TRANSFORMERS) && $(RUN) benchmarks/generation.py)
 
 gpu-bundle: test-tools
 	tools/gpu_bundle.sh
