@@ -21,19 +21,29 @@ class StoreThatSpotsGloo final : public Store {
       : store_(store), size_(size), global_ranks_(global_ranks) {}
 
   absl::Status Set(const std::string& key, const std::string& value) override {
-    return store_.Set(key, value);
+    return SetWithin(key, value, kForever);
+  }
+  absl::StatusOr<std::optional<std::string>> Find(const std::string& key) override {
+    return FindWithin(key, kForever);
+  }
+
+  absl::Status SetWithin(const std::string& key, const std::string& value,
+                         Duration timeout) override {
+    return store_.SetWithin(key, value, timeout);
   }
 
   // Each lookup that finds nothing checks one more peer.
-  absl::StatusOr<std::optional<std::string>> Find(const std::string& key) override {
-    SHOAL_ASSIGN_OR_RETURN(std::optional<std::string> value, store_.Find(key));
+  absl::StatusOr<std::optional<std::string>> FindWithin(const std::string& key,
+                                                        Duration timeout) override {
+    SHOAL_ASSIGN_OR_RETURN(std::optional<std::string> value, store_.FindWithin(key, timeout));
     if (value) return value;
     peer_ = (peer_ + 1) % size_;
     // Where a rank publishes the address of its first Gloo device.
-    SHOAL_ASSIGN_OR_RETURN(const auto address, store_.Find(absl::StrCat("0/", peer_)));
+    SHOAL_ASSIGN_OR_RETURN(const auto address,
+                           store_.FindWithin(absl::StrCat("0/", peer_), timeout));
     if (!address) return value;
     // A peer that has agreed with this rank to use Gloo has set every key before it does.
-    SHOAL_ASSIGN_OR_RETURN(value, store_.Find(key));
+    SHOAL_ASSIGN_OR_RETURN(value, store_.FindWithin(key, timeout));
     if (value) return value;
     return absl::FailedPreconditionError(absl::StrCat(
         RankNames(size_, global_ranks_)[peer_],
