@@ -32,6 +32,7 @@ shoal_library(
     srcs = ["routing.cc"],
     hdrs = ["routing.h"],
     deps = [
+        ":join_overrides",
         "//base:deadline",
         "//base:failure",
         "//base:settings",
@@ -42,11 +43,9 @@ shoal_library(
         "//collectives/group:failure_detector",
         "//collectives/group:group_context",
         "//collectives/hierarchical:hierarchical_communicator",
-        "//collectives/hierarchical:tuning",
         "//collectives/messages:progress_engine",
         "//collectives/net:connect",
         "//collectives/shm:shm_communicator",
-        "//collectives/shm:tuning",
         "//ipc:shared_memory",
         "//rendezvous",
         "//rendezvous:machines",
@@ -119,5 +118,14 @@ shoal_library(
         "//stream",
         "//stream:event",
         "@absl",
+    ],
+)
+
+shoal_library(
+    name = "join_overrides",
+    hdrs = ["join_overrides.h"],
+    deps = [
+        "//collectives/hierarchical:tuning",
+        "//collectives/shm:tuning",
     ],
 )

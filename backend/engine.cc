@@ -48,7 +48,9 @@ absl::Status InheritedGroupError() {
 Engine::Engine(Joined joined)
     : context_(std::move(joined.context)),
       communicator_(std::move(joined.communicator)),
-      messages_(std::move(joined.messages)) {}
+      messages_(std::move(joined.messages)) {
+  succeeded_->Finish(absl::OkStatus());
+}
 
 [[gnu::flatten]] absl::Status Engine::Run(const Collective& collective) {
   return RunNowOrInTurn([&](const auto& run) { return run(collective); });
@@ -145,6 +147,10 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag, boo
   }
   if (!status.ok()) return Work::Finished(Annotate(NameOf(operation), status));
 
+  if (operation == Operation::kSend && messages_->TrySend(buffer, peer, tag)) {
+    traffic_.Count(operation, Route::kStaged, buffer.bytes());
+    return {weak_from_this(), succeeded_, succeeded_.get()};
+  }
   const auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag, allow_shorter);
   if (!messages_->Post(transfer))
     return Work::Finished(Annotate(NameOf(operation), DestroyedError()));
@@ -161,8 +167,9 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag, boo
 absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration timeout) {
   const Deadline deadline = timeout == kForever ? Deadline::Never() : Deadline::After(timeout);
   if (transfer != nullptr) {
-    if (timeout == kForever) transfer->Expect(context_->timeout());
     messages_->Drive(*transfer, timeout);
+    // Only now, as reading the clock would be a tenth of a tiny message's time.
+    if (timeout == kForever && !transfer->done()) transfer->Expect(context_->timeout());
   } else if (sequencer_.HasTurnOnThisThread()) {
     return ReentryError();
   } else if (timeout == kForever) {

@@ -73,6 +73,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::unique_ptr<GroupContext> context_;
   std::unique_ptr<Communicator> communicator_;  // Needs the turn. Null once this rank has left.
   const std::unique_ptr<ProgressEngine> messages_;
+  const std::shared_ptr<Transfer> succeeded_ =  // Stands for any send that ends at once.
+      std::make_shared<Transfer>(Operation::kSend, Buffer(), kAnySource, 0, false);
   std::atomic<bool> left_{false};
   TrafficCounter traffic_;
   const CallbackQueue callbacks_;

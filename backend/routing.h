@@ -2,17 +2,14 @@
 #define SHOAL_BACKEND_ROUTING_H_
 
 #include <memory>
-#include <optional>
-#include <vector>
 
 #include "absl/status/statusor.h"
+#include "backend/join_overrides.h"
 #include "base/deadline.h"
 #include "collectives/communicator.h"
 #include "collectives/gloo/network.h"
 #include "collectives/group/group_context.h"
-#include "collectives/hierarchical/tuning.h"
 #include "collectives/messages/progress_engine.h"
-#include "collectives/shm/tuning.h"
 #include "rendezvous/rank_names.h"
 #include "rendezvous/store.h"
 
@@ -23,13 +20,6 @@ struct Joined {
   std::unique_ptr<GroupContext> context;
   std::unique_ptr<Communicator> communicator;
   std::unique_ptr<ProgressEngine> messages;
-};
-
-// What is otherwise found out, for tests. All ranks must pass the same.
-struct JoinOverrides {
-  std::vector<std::vector<int>> machines;
-  std::optional<shm::Tuning> shm_tuning;
-  std::optional<hierarchical::Tuning> hierarchical_tuning;  // Also chooses that communicator.
 };
 
 // Meets the other ranks, and builds what suits where they are, from what all have seen alike. Ends

@@ -41,7 +41,7 @@ class Links {
   // Brackets the part of a collective that can't end unless every rank has begun that collective.
   // A rank that is gone fails the group only then, or by a wait for it: otherwise it may have
   // finished all that was asked of it.
-  void BeginNeedingAll() { needs_all_.emplace(); }
+  void BeginNeedingAll() { needs_all_ = Grace(); }
   void EndNeedingAll() { needs_all_.reset(); }
 
   void set_timeout(Duration timeout) { timeout_ = std::max(timeout, Duration::zero()); }

@@ -64,6 +64,9 @@ class Channel {
   // Sends `frame` with the start of `data`, and returns how much. Nothing if there is no room.
   virtual std::optional<size_t> Write(Frame frame, Bytes data) = 0;
 
+  // The same, but all of `data` or nothing, and only if that is as good as delivered.
+  virtual bool WriteWhole(const Frame& /*frame*/, Bytes /*data*/) { return false; }
+
   // The next frame, or null. It stays the next, and valid, until Consume has copied its data.
   virtual const Frame* Peek() = 0;
   virtual void Consume(std::byte* destination) = 0;

@@ -74,6 +74,18 @@ void MessageMatcher::Post(std::shared_ptr<Transfer> transfer) {
   }
 }
 
+bool MessageMatcher::TrySend(const Buffer& buffer, int destination, int64_t tag) {
+  Peer& peer = peers_[destination];
+  const Frame frame = {tag, buffer.bytes(), ++last_id_, kEager, buffer.dtype};
+  if (!peer.open || peer.throttles_us || !peer.queued.empty() || segment_.failed() ||
+      !peer.channel->WriteWhole(frame, {buffer.data, frame.bytes})) {
+    return false;
+  }
+  peer.channel->Notify();
+  if (Pull(destination)) Push(destination);  // It may have said kThrottle.
+  return true;
+}
+
 bool MessageMatcher::Progress() {
   bool moved = false;
   for (int rank = 0; rank < std::ssize(peers_) && !segment_.failed(); ++rank) {
@@ -225,7 +237,7 @@ bool MessageMatcher::Pull(int source) {
 void MessageMatcher::OnEnvelope(int source, const Frame& envelope) {
   Peer& peer = peers_[source];
   const bool eager = envelope.type == kEager;
-  std::shared_ptr<Transfer> receive = TakePostedReceive(source, envelope.tag);
+  Transfer* const receive = TakePostedReceive(source, envelope.tag);
   if (receive != nullptr && !Bind(*receive, source, envelope)) return;
   if (receive != nullptr && eager && envelope.length == envelope.bytes) {  // The usual small one.
     peer.channel->Consume(receive->buffer.data);
@@ -238,7 +250,7 @@ void MessageMatcher::OnEnvelope(int source, const Frame& envelope) {
              .envelope = envelope,
              .order = ++last_id_,
              .accepted = eager,
-             .receive = std::move(receive)};
+             .receive = receive != nullptr ? last_matched_.mapped() : nullptr};
   if (!eager) ++unaccepted_;
   if (message.receive == nullptr) {
     for (const int key : {source, kAnySource}) {
@@ -293,6 +305,7 @@ void MessageMatcher::Deliver(Incoming& message) {
 void MessageMatcher::PostReceive(std::shared_ptr<Transfer> receive) {
   const auto found = FindOldest(unexpected_, receive->tag, receive->peer);
   if (found == unexpected_.end()) {
+    last_matched_ = {};
     const Key key = {receive->tag, receive->peer, receive->id};
     posted_.emplace(key, std::move(receive));
     return;
@@ -310,7 +323,7 @@ void MessageMatcher::PostReceive(std::shared_ptr<Transfer> receive) {
   }
 }
 
-std::shared_ptr<Transfer> MessageMatcher::TakePostedReceive(int source, int64_t tag) {
+Transfer* MessageMatcher::TakePostedReceive(int source, int64_t tag) {
   auto found = FindOldest(posted_, tag, source);
   if (any_source_ > 0) {
     const auto any = FindOldest(posted_, tag, kAnySource);
@@ -318,7 +331,9 @@ std::shared_ptr<Transfer> MessageMatcher::TakePostedReceive(int source, int64_t 
       found = any;
     }
   }
-  return found == posted_.end() ? nullptr : std::move(posted_.extract(found).mapped());
+  if (found == posted_.end()) return nullptr;
+  last_matched_ = posted_.extract(found);
+  return last_matched_.mapped().get();
 }
 
 // False if the two disagree, which has ended `receive`.

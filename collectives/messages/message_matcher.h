@@ -39,6 +39,9 @@ class MessageMatcher {
   // Starts a valid send or receive, and moves what it can of it.
   void Post(std::shared_ptr<Transfer> transfer);
 
+  // Makes a whole send if one frame is enough and can go now, which spares it a Transfer.
+  bool TrySend(const Buffer& buffer, int destination, int64_t tag);
+
   // Moves what can be moved now, at least all that was in a channel at the start, unless that ends
   // the last pending transfer. True if anything moved. After a failure, ends all transfers instead.
   bool Progress();
@@ -133,7 +136,7 @@ class MessageMatcher {
   void OnEnvelope(int source, const Frame& envelope);
   void OnData(Incoming& message, const Frame& frame);
   void PostReceive(std::shared_ptr<Transfer> receive);
-  std::shared_ptr<Transfer> TakePostedReceive(int source, int64_t tag);
+  Transfer* TakePostedReceive(int source, int64_t tag);  // It is then in `last_matched_`.
   bool Bind(Transfer& receive, int source, const Frame& envelope);
   bool MakeRoom(Incoming& message);
   void Accept(Incoming& message);
@@ -157,7 +160,9 @@ class MessageMatcher {
   uint64_t last_id_ = 0;  // Also gives receives and messages their order.
 
   std::map<Key, std::shared_ptr<Transfer>> posted_;
-  std::map<Key, Incoming*> unexpected_;             // Each under its source, and under kAnySource.
+  decltype(posted_)::node_type
+      last_matched_;                     // Freed by the next receive, which has time to spare.
+  std::map<Key, Incoming*> unexpected_;  // Each under its source, and under kAnySource.
   std::map<uint64_t, Incoming*> small_unaccepted_;  // By order.
   std::set<const Transfer*> stalled_;
 

@@ -78,6 +78,13 @@ bool ProgressEngine::Post(const std::shared_ptr<Transfer>& transfer) {
   return true;
 }
 
+bool ProgressEngine::TrySend(const Buffer& buffer, int destination, int64_t tag) {
+  const std::lock_guard lock(mutex_);
+  if (closed_ || !matcher_->TrySend(buffer, destination, tag)) return false;
+  HandOver(/*urgent=*/false);
+  return true;
+}
+
 // Leaves what is pending to the thread: at a peer's next move if `urgent`, else at its next tick.
 void ProgressEngine::HandOver(bool urgent) {
   if (!matcher_->busy()) return;
@@ -158,19 +165,16 @@ std::vector<std::shared_ptr<Transfer>> ProgressEngine::CancelReceives() {
 void ProgressEngine::Serve(const std::function<void()>& on_failure) {
   std::unique_lock lock(mutex_);
   Duration interval = kWatchInterval;
+  bool reported = false;
   while (!closed_) {
     const bool in_charge = matcher_->busy() && drivers_.load() == 0;
     const uint32_t key = in_charge ? event_.PrepareWait() : event_.Peek();
-    if (segment_.failed()) {
+    if (segment_.failed() && !std::exchange(reported, true)) {
       matcher_->Progress();
       lock.unlock();
       on_failure();
-      while (lock.lock(), !closed_) {
-        const uint32_t last = event_.Peek();
-        lock.unlock();
-        event_.Wait(last, kForever);
-      }
-      return;
+      lock.lock();
+      continue;
     }
     CheckIfDue();
     if (drivers_.load() == 0 && matcher_->Progress()) {

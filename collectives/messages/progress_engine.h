@@ -36,6 +36,9 @@ class ProgressEngine {
   // Starts a valid send or receive, which goes on by itself. False once closed.
   bool Post(const std::shared_ptr<Transfer>& transfer);
 
+  // See MessageMatcher::TrySend.
+  bool TrySend(const Buffer& buffer, int destination, int64_t tag);
+
   // Lends the calling thread to a posted transfer for as long as that speeds it up, or only for a
   // moment. A thread that then sleeps must call Hurry every kWatchInterval, to hear soon of a
   // death.

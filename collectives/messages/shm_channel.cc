@@ -19,19 +19,29 @@ struct alignas(kCacheLine) Cell {
 
 static_assert(sizeof(Cell) == kCacheLine && offsetof(Frame, sequence) + 4 == sizeof(Frame));
 
+// In a frame's sequence number: its data lies in the traded area.
+constexpr uint32_t kTraded = 1U << 31;
+
+// The traded area is the end of the ring from the lower rank to the higher, if that has the room.
+size_t TradedBytes(const shm::Layout& layout) {
+  return layout.ring_bytes() >= 2 * kEagerBytes ? kEagerBytes : 0;
+}
+
 // One end of a ring.
 struct Ring {
   Ring(const shm::GroupSegment& segment, int source, int destination)
       : state(segment.At<shm::RingState>(segment.layout().RingStateAt(source, destination))),
         cells(&segment.At<Cell>(segment.layout().RingAt(source, destination))),
-        cell_count(segment.layout().ring_bytes() / 8 / sizeof(Cell)),
+        cell_count(segment.layout().ring_bytes() / 16 / sizeof(Cell)),
         data(reinterpret_cast<std::byte*>(cells + cell_count)),
-        data_bytes(segment.layout().ring_bytes() - cell_count * sizeof(Cell)) {}
+        data_bytes(segment.layout().ring_bytes() - cell_count * sizeof(Cell) -
+                   (source < destination ? TradedBytes(segment.layout()) : 0)) {}
 
   Cell& cell() const { return cells[frames & (cell_count - 1)]; }
   std::atomic_ref<uint32_t> sequence() const { return std::atomic_ref(cell().frame.sequence); }
+  uint32_t next_sequence() const { return (frames + 1) & ~kTraded; }
 
-  // Where the next frame's data lies. It never wraps around.
+  // Where the next frame's data lies, unless it is traded. It never wraps around.
   std::byte* DataOf(size_t length) const {
     return length <= sizeof(Cell::data) ? cell().data.data() : data + offset;
   }
@@ -62,7 +72,9 @@ class ShmChannel final : public Channel {
         peer_(peer),
         event_(segment.header(peer).message_event),
         out_(segment, segment.rank(), peer),
-        in_(segment, peer, segment.rank()) {}
+        in_(segment, peer, segment.rank()),
+        traded_(segment.rank() < peer ? out_.data + out_.data_bytes : in_.data + in_.data_bytes),
+        holds_traded_(segment.rank() < peer && TradedBytes(segment.layout()) > 0) {}
 
   absl::Status Open() override {
     const shm::Layout& layout = segment_.layout();
@@ -73,35 +85,45 @@ class ShmChannel final : public Channel {
   }
 
   std::optional<size_t> Write(Frame frame, Bytes data) override {
-    // Copying in pieces lets the two ends work at once.
-    const size_t piece = std::clamp<size_t>(frame.bytes / 8, 2048, Frame::kLongestData);
-    const size_t length =
-        std::min({data.size(), piece, out_.data_bytes / 4, out_.data_bytes - out_.offset});
-    if (!HasRoom(length)) {  // Only now is the reader's line worth fetching.
+    const bool trades =
+        holds_traded_ &&
+        (traded_bytes_ == 0 ? frame.type == Frame::Type::kEager && frame.bytes > sizeof(Cell::data)
+                            : frame.type == Frame::Type::kData && frame.id == traded_id_);
+    const size_t length = std::min(data.size(), trades ? PieceOf(frame) : RingPieceOf(frame));
+    const size_t in_ring = trades ? 0 : length;
+    if (!HasRoom(in_ring)) {  // Only now is the reader's line worth fetching.
       frames_read_ = out_.state.frames_read.load(std::memory_order_acquire);
       bytes_read_ = out_.state.bytes_read.load(std::memory_order_acquire);
-      if (!HasRoom(length)) return std::nullopt;
+      if (!HasRoom(in_ring)) return std::nullopt;
     }
-    // The cell last and all at once: the reader polls it, and would pull it away between stores.
-    if (length > 0) std::memcpy(out_.DataOf(length), data.data(), length);
     frame.length = length;
+    if (length > 0)
+      std::memcpy(trades ? PassTraded(frame) : out_.DataOf(length), data.data(), length);
+    // The cell last and all at once: the reader polls it, and would pull it away between stores.
     std::memcpy(static_cast<void*>(&out_.cell().frame), &frame, offsetof(Frame, sequence));
-    out_.sequence().store(out_.frames + 1, std::memory_order_release);
-    out_.Pass(length);
+    out_.sequence().store(out_.next_sequence() | (trades ? kTraded : 0), std::memory_order_release);
+    out_.Pass(in_ring);
     return length;
+  }
+
+  bool WriteWhole(const Frame& frame, Bytes data) override {
+    return data.size() <= RingPieceOf(frame) && Write(frame, data);
   }
 
   const Frame* Peek() override {
     // Until the ring is open, reading it would take pages that nobody has reserved.
     if (!open_ && !(open_ = in_.state.open.load(std::memory_order_acquire) != 0)) return nullptr;
-    const uint32_t sequence = in_.sequence().load(std::memory_order_acquire);
-    return sequence == static_cast<uint32_t>(in_.frames + 1) ? &in_.cell().frame : nullptr;
+    const uint32_t sequence = in_.sequence().load(std::memory_order_acquire) & ~kTraded;
+    return sequence == in_.next_sequence() ? &in_.cell().frame : nullptr;
   }
 
   void Consume(std::byte* destination) override {
-    const size_t length = in_.cell().frame.length;
-    if (length > 0) std::memcpy(destination, in_.DataOf(length), length);
-    in_.Pass(length);
+    const Frame& frame = in_.cell().frame;
+    const size_t length = frame.length;
+    const bool traded = (frame.sequence & kTraded) != 0;
+    if (length > 0)
+      std::memcpy(destination, traded ? PassTraded(frame) : in_.DataOf(length), length);
+    in_.Pass(traded ? 0 : length);
     in_.state.bytes_read.store(in_.bytes, std::memory_order_release);
     in_.state.frames_read.store(in_.frames, std::memory_order_release);
   }
@@ -110,9 +132,32 @@ class ShmChannel final : public Channel {
   void Wake() override { event_.WakeAll(); }
 
  private:
+  // Copying in pieces lets the two ends work at once, but each piece costs a transfer of its cell.
+  static size_t PieceOf(const Frame& frame) {
+    constexpr size_t kLongestWhole = size_t{16} << 10;
+    if (frame.bytes <= kLongestWhole) return kLongestWhole;
+    return std::clamp<size_t>(frame.bytes / 8, kLongestWhole / 2, Frame::kLongestData);
+  }
+
+  size_t RingPieceOf(const Frame& frame) const {
+    return std::min({PieceOf(frame), out_.data_bytes / 4, out_.data_bytes - out_.offset});
+  }
+
   bool HasRoom(size_t length) const {
     return out_.frames - frames_read_ < out_.cell_count &&
            out_.bytes - bytes_read_ + length <= out_.data_bytes;
+  }
+
+  // Where `frame`'s data lies in the traded area, which changes hands with a message's last piece.
+  std::byte* PassTraded(const Frame& frame) {
+    std::byte* const place = traded_ + traded_bytes_;
+    traded_id_ = frame.id;
+    traded_bytes_ += frame.length;
+    if (traded_bytes_ == frame.bytes) {
+      traded_bytes_ = 0;
+      holds_traded_ = !holds_traded_;
+    }
+    return place;
   }
 
   shm::GroupSegment& segment_;
@@ -123,6 +168,11 @@ class ShmChannel final : public Channel {
   uint64_t frames_read_ = 0;  // Of `out_`, when last seen, like `bytes_read_`.
   uint64_t bytes_read_ = 0;
   bool open_ = false;  // `in_`.
+
+  std::byte* const traded_;
+  bool holds_traded_;
+  size_t traded_bytes_ = 0;  // Of the message that is passing through it, like `traded_id_`.
+  uint64_t traded_id_ = 0;
 };
 
 }  // namespace

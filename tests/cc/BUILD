@@ -56,8 +56,8 @@ shoal_library(
     copts = ["-O1"],
     deps = [
         ":ranks",
+        "//backend:join_overrides",
         "//backend:process_group",
-        "//backend:routing",
         "//base:failure",
         "//rendezvous:file_store",
         "@googletest",
@@ -100,6 +100,7 @@ shoal_library(
 test_suite(
     name = "protocol_tests",
     tests = [
+        "//tests/cc/backend:callbacks_test",
         "//tests/cc/backend:process_group_test",
         "//tests/cc/backend:soak_test",
         "//tests/cc/collectives:machines_in_memory_test",

@@ -325,6 +325,23 @@ TEST_P(CommunicatorTest, MessagesAreWholeEitherSideOfEveryThreshold) {
   });
 }
 
+TEST_P(CommunicatorTest, AnswersAndRunsOfMessagesAreWhole) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    const int peer = r.rank ^ 1;
+    int stamp = 0;
+    for (int turn = 0; turn < 60 && peer < r.size; ++turn) {
+      for (int i = 0; i <= turn % 3; ++i, ++stamp) {
+        const std::vector<int> expected =
+            Sequence(std::array{9, 16'384, 4097, 8, 700}[stamp % 5], stamp);
+        const bool sends = turn % 2 == r.rank % 2;
+        std::vector<int> message = sends ? expected : std::vector<int>(expected.size());
+        ASSERT_OK(sends ? r.Send(message, peer) : r.Receive(message, peer));
+        ASSERT_TRUE(message == expected) << stamp;
+      }
+    }
+  });
+}
+
 TEST_P(CommunicatorTest, ShorterMessageMustStillSuitTheDType) {
   OnEveryRank(GetParam(), [](const Rank& r) {
     const std::vector<int> message(2, 1);

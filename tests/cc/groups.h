@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "backend/join_overrides.h"
 #include "backend/process_group.h"
-#include "backend/routing.h"
 #include "base/failure.h"
 #include "gmock/gmock.h"
 #include "tests/cc/ranks.h"

@@ -33,3 +33,13 @@ shoal_test(
         "@absl",
     ],
 )
+
+shoal_test(
+    name = "callbacks_test",
+    deps = [
+        "//backend:process_group",
+        "//backend:reservation",
+        "//base:callbacks",
+        "//tests/cc:groups",
+    ],
+)

@@ -49,6 +49,7 @@ shoal_test(
     name = "messages_test",
     deps = [
         "//collectives/gloo:gloo_network",
+        "//collectives/group:group_context",
         "//collectives/messages:message_matcher",
         "//tests/cc:groups",
     ],
@@ -61,6 +62,7 @@ shoal_test(
         "//base:unique_fd",
         "//base:version",
         "//base:wire",
+        "//collectives:topology",
         "//collectives/group:group_segment",
         "//collectives/messages:channel",
         "//collectives/net:control_handshake",

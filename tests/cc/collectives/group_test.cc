@@ -9,6 +9,7 @@
 #include "collectives/group/group_segment.h"
 #include "collectives/messages/channel.h"
 #include "collectives/net/control_handshake.h"
+#include "collectives/topology.h"
 #include "rendezvous/file_store.h"
 #include "tests/cc/groups.h"
 
@@ -40,7 +41,7 @@ TEST(Layout, BelongsToTheProtocolVersion) {
       layout.RingStateAt(1, 2), " ", layout.RingAt(1, 2), " ", layout.total_bytes(),
       "\ncounts: ", kOperationCount, " ", kDTypeCount, " ", kReduceOpCount, " ",
       static_cast<int>(Frame::Type::kArrived), " ", kEagerBytes);
-  EXPECT_EQ(text, R"(protocol 4
+  EXPECT_EQ(text, R"(protocol 5
 GroupHeader 384: step_events@128
 RankHeader 7552: left@16 cpu@20 exit_notice@24 message_event@128 failure_size@256 failure@260
 Slot 1048960: head@8 factor@64 extents@128 data@384

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "collectives/gloo/gloo_network.h"
+#include "collectives/group/group_context.h"
 #include "collectives/messages/message_matcher.h"
 #include "tests/cc/groups.h"
 
