@@ -1,6 +1,6 @@
 """Requests and replies between processes of one user, over abstract Unix sockets.
 
-They are datagrams, so that a server needs no descriptor for a client and never waits for one.
+They are datagrams, so that a server needs no descriptor for a client.
 A descriptor that can't be passed arrives as a string that says why.
 """
 
@@ -43,17 +43,22 @@ class Server:
         self.address = b"\0shoal-" + os.urandom(16).hex().encode()
         self._socket = _open(self.address)
 
-    def answer(self, handle: Callable[..., object], seconds: float | None) -> None:
-        """Replies to the next request with `handle(*request)`, if one comes within `seconds`."""
-        if _readable(self._socket, None if seconds is None else seconds * 1000):
-            request, client = _receive(self._socket)
-            reply = None if request is None else handle(*request)
-            if client:
-                with contextlib.suppress(OSError):  # The client has died.
-                    try:
-                        _send(self._socket, reply, socket.MSG_DONTWAIT, client)
-                    except OSError as error:
-                        _send(self._socket, _not_passed(error), socket.MSG_DONTWAIT, client)
+    def wait(self, seconds: float | None) -> bool:
+        """Returns whether a request has come within `seconds`."""
+        return _readable(self._socket, None if seconds is None else seconds * 1000)
+
+    def answer(self, handle: Callable[..., object]) -> None:
+        """Replies to the next request with `handle(*request)`."""
+        request, client = _receive(self._socket)
+        reply = None if request is None else handle(*request)
+        # A send waits only while hundreds of replies are unread. Another user is not worth that.
+        flags = socket.MSG_DONTWAIT if request is None else 0
+        if client:
+            with contextlib.suppress(OSError):  # The client has died.
+                try:
+                    _send(self._socket, reply, flags, client)
+                except OSError as error:
+                    _send(self._socket, _not_passed(error), flags, client)
 
     def close(self) -> None:
         """Closes this process's descriptor."""

@@ -48,9 +48,12 @@ def _first_rank_with(address: int, group: dist.ProcessGroup) -> int:
     mapping = mapping_at(address)
     if mapping is None:
         return group.rank()
-    key = f"shoal/parameter/{_machine()}/{mapping.inode}/{mapping.offset}"
-    store = dist.distributed_c10d._get_process_group_store(group)
-    return int(store.compare_set(key, "", str(group.rank())))
+    try:
+        key = f"shoal/parameter/{_machine()}/{mapping.inode}/{mapping.offset}"
+        store = dist.distributed_c10d._get_process_group_store(group)
+        return int(store.compare_set(key, "", str(group.rank())))
+    except Exception:  # DDP needs neither a registered group nor a store that can do this.
+        return group.rank()
 
 
 def _machine() -> str:

@@ -6,15 +6,20 @@ its parent's *keeper*, a thread that receives the storages and holds them. A mes
 keepers of its sender's ancestors, and a receiver whose ticket fails asks them for a new one.
 
 Memory that is not Shoal's travels as a descriptor, which goes to the parent's keeper at once.
+If no keeper takes something over, its holder waits a little for the receiver before it ends.
 """
 
+import contextlib
 import itertools
 import multiprocessing.process
+import multiprocessing.util
 import os
+import resource
+import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing import resource_sharer
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +37,12 @@ Keepers = tuple[bytes, ...]
 
 # How often a keeper that holds something looks for what can no longer be received.
 _SWEEP_SECONDS = 0.5
+
+# Enough for a receiver that is already waiting, and little for a parent that joins first.
+LINGER_SECONDS = 2.0
+
+# What the allocator says of a ticket that someone else has received.
+_USED_TICKET = "used already"
 
 
 class PipeEnd(NamedTuple):
@@ -58,35 +69,53 @@ class _PipeEnds:
         self._closed_by: dict[PipeEnd, int] = {}
 
     def add(self, connection: Connection) -> PipeEnd:
+        self._starts(list(multiprocessing.process._children))  # type: ignore[attr-defined]
         serial = next(self._serials)
         self._ends[serial] = connection
         return PipeEnd(self._maker, serial)
 
-    def note_sent(self, end: PipeEnd) -> None:
+    def note_sent(self, end: PipeEnd) -> bool:
+        """Returns whether this process made the end."""
         if end.maker == self._maker:
             self._sent_away.add(end)
+        return end.maker == self._maker
 
-    def note_child(self, child: object) -> None:
-        self._started[child] = next(self._serials)
+    def is_private(self, end: PipeEnd | None) -> bool:
+        """Returns whether only this process and its children can have the end."""
+        return end is not None and end.maker == self._maker and end not in self._sent_away
 
     def closed_among(self, ends: set[PipeEnd]) -> set[PipeEnd]:
         """A child may have the ends that were open when it started, until it has been joined."""
+        closed_here = list(filter(self._closed, ends))
+        starts = self._starts(_unjoined_children())
         now = next(self._serials)
-        self._closed_by = {end: self._closed_by.get(end, now) for end in ends if self._closed(end)}
-        # Not active_children(), whose waitpid would race with that of a join.
-        children = list(multiprocessing.process._children)  # type: ignore[attr-defined]
-        starts = [self._started.get(child) for child in children]
+        self._closed_by = {end: self._closed_by.get(end, now) for end in closed_here}
         return {
             end
             for end, closed in self._closed_by.items()
-            if not any(start is None or end.serial < start < closed for start in starts)
+            if not any(end.serial < start < closed for start in starts)
         }
 
+    def _starts(self, children: Iterable[object]) -> list[int]:
+        """A child counts as started when it is first seen, whichever module has started it."""
+        return [self._started.setdefault(child, next(self._serials)) for child in children]
+
     def _closed(self, end: PipeEnd) -> bool:
-        if end.maker != self._maker or end in self._sent_away:
-            return False
         connection = self._ends.get(end.serial)
-        return connection is None or connection.closed
+        return (connection is None or connection.closed) and self.is_private(end)
+
+
+def _unjoined_children() -> list[object]:
+    # The waitpid of active_children() would race with that of a join. And start() lists a child
+    # there only after it has dropped the arguments, which may close an end.
+    references = multiprocessing.process._dangling.data.copy()  # type: ignore[attr-defined]
+    pid = os.getpid()
+    children = []
+    for process in (reference() for reference in references):
+        popen = getattr(process, "_popen", None)
+        if popen is not None and popen.returncode is None and process._parent_pid == pid:
+            children.append(process)
+    return children
 
 
 class _Keeper:
@@ -105,13 +134,24 @@ class _Keeper:
                     target=self._serve, args=(server,), name="shoal-keeper", daemon=True
                 ).start()
                 self._server = server
+                if multiprocessing.parent_process() is not None and not has_keeper():
+                    # A standard process, whose parent may be about to receive what this keeps.
+                    multiprocessing.util.Finalize(
+                        None, hand_over, (LINGER_SECONDS,), exitpriority=-sys.maxsize
+                    )
             return self._server.address
 
     def hand_on(self) -> None:
+        deadline = time.monotonic() + LINGER_SECONDS
         with self._lock:
-            while self._kept:
-                ticket, (memory, destination) = self._kept.popitem()
-                _give(ticket, _send_again(memory), destination)
+            for ticket, kept in list(self._kept.items()):
+                if _state.pipe_ends.is_private(kept.destination) or _pass_up(ticket, kept):
+                    del self._kept[ticket]
+        while time.monotonic() < deadline:
+            with self._lock:
+                if not self._kept or self._server is None:
+                    return
+            time.sleep(0.01)
 
     def abandon(self) -> None:
         # In a forked child, where the lock may be held for good and the thread's frame never goes.
@@ -121,21 +161,35 @@ class _Keeper:
 
     def _serve(self, server: _datagrams.Server) -> None:
         swept = time.monotonic()
-        while True:
-            server.answer(self._handle, _SWEEP_SECONDS if self._kept else None)
-            if time.monotonic() - swept >= _SWEEP_SECONDS:
-                self._sweep()
-                swept = time.monotonic()
+        try:
+            while True:
+                if server.wait(_SWEEP_SECONDS if self._kept else None):
+                    with self._lock:  # So the process does not end before the reply has gone.
+                        server.answer(self._handle)
+                if time.monotonic() - swept >= _SWEEP_SECONDS:
+                    self._sweep()
+                    swept = time.monotonic()
+        finally:
+            with self._lock:
+                server.close()  # Clients wait for as long as it is open.
+                self._server = None
 
-    def _handle(self, verb: str, ticket: bytes, *details: Any) -> object:
-        with self._lock:
-            return self._keep(ticket, *details) if verb == "keep" else self._take(ticket)
+    def _handle(self, verb: str, *details: Any) -> object:
+        if verb == "sent":
+            return _state.pipe_ends.note_sent(*details)
+        return self._keep(*details) if verb == "keep" else self._take(*details)
 
     def _keep(self, ticket: bytes, sent: Any, destination: PipeEnd | None) -> bool:
-        try:
-            memory = _C.receive_storage(sent) if isinstance(sent, tuple) else sent
-        except Exception as error:
-            memory = str(error)
+        memory = sent
+        if isinstance(sent, tuple):
+            try:
+                memory = _C.receive_storage(sent)
+            except Exception as error:
+                memory = str(error)
+                if _USED_TICKET in memory:  # The receiver was quicker.
+                    return True
+        elif not isinstance(sent, Descriptor) or _is_scarce(sent):
+            return False
         self._kept[ticket] = _Kept(memory, destination)
         return True
 
@@ -144,7 +198,10 @@ class _Keeper:
         if kept is None:
             return None
         sent = _send_again(kept.memory)
-        return (track(sent, None), sent) if isinstance(sent, tuple) else sent
+        if not isinstance(sent, tuple):
+            return sent
+        _remember(sent, None)
+        return _state.ancestors, sent
 
     def _sweep(self) -> None:
         with self._lock:
@@ -182,12 +239,12 @@ def name_pipe_end(connection: Connection) -> PipeEnd:
 
 def note_pipe_end_sent(end: PipeEnd) -> None:
     """Says that an end has gone in a message, and so to any process."""
-    _state.pipe_ends.note_sent(end)
+    if not _state.pipe_ends.note_sent(end):
+        _tell_ancestors("sent", end)
 
 
-def keepers_for(child: object) -> Keepers:
+def keepers_for_child() -> Keepers:
     """Starts this process's keeper, and returns those of a child that is about to start."""
-    _state.pipe_ends.note_child(child)
     return _state.keeper.start(), *_state.ancestors
 
 
@@ -198,33 +255,36 @@ def set_keepers(keepers: Keepers) -> None:
 
 def track(sent: Any, destination: PipeEnd | None) -> Keepers:
     """Remembers a storage that is on its way, and returns where it may be if this process ends."""
+    if _state.ancestors:
+        _remember(sent, destination)
+    return _state.ancestors
+
+
+def _remember(sent: Any, destination: PipeEnd | None) -> None:
     state = _state
-    if state.ancestors:
-        if len(state.unreceived) >= state.prune_at:
-            for ticket in list(state.unreceived):
-                if not _C.awaits_receiver(ticket):
-                    state.unreceived.pop(ticket, None)
-            state.prune_at = 2 * len(state.unreceived) + 64
-        state.unreceived[sent[0]] = sent, destination
-    return state.ancestors
+    if len(state.unreceived) >= state.prune_at:
+        for ticket in list(state.unreceived):
+            if not _C.awaits_receiver(ticket):
+                state.unreceived.pop(ticket, None)
+        state.prune_at = 2 * len(state.unreceived) + 64
+    state.unreceived[sent[0]] = sent, destination
 
 
-def hand_over(gpu_seconds: float) -> None:
-    """Gives a keeper all that is still to be received from this process, which may then end.
+def hand_over(seconds: float) -> None:
+    """Gives a keeper all that can still be received from this process, whose children have ended.
 
-    Nobody can keep a GPU's memory for another process, so this waits `gpu_seconds` for that.
+    Waits `seconds` for the receivers of what no keeper takes. None can take a GPU's memory.
     """
     _state.keeper.hand_on()
-    on_gpu = False
+    left = []
     while _state.unreceived:
         ticket, (sent, destination) = _state.unreceived.popitem()
-        if _C.awaits_receiver(ticket):
-            if sent[3]:
-                on_gpu = True
-            else:
-                _give(ticket, sent, destination)
-    if on_gpu:
-        _C.await_receivers(gpu_seconds)
+        wanted = _C.awaits_receiver(ticket) and not _state.pipe_ends.is_private(destination)
+        if wanted and (sent[3] or not _give(ticket, sent, destination)):
+            left.append(ticket)
+    deadline = time.monotonic() + seconds
+    while any(map(_C.awaits_receiver, left)) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def receive(
@@ -285,6 +345,26 @@ def _send_again(memory: torch.UntypedStorage | Descriptor | str) -> Any:
         return str(error)
 
 
+def _pass_up(ticket: bytes, kept: _Kept) -> bool:
+    """Returns whether this process is rid of what it has kept."""
+    if isinstance(kept.memory, str):
+        return True
+    return has_keeper() and _give(ticket, _send_again(kept.memory), kept.destination)
+
+
+def _is_scarce(descriptor: Descriptor) -> bool:
+    """A new descriptor has the lowest free number, so this leaves the program half of them."""
+    return descriptor.number >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+
+
 def _give(ticket: bytes, sent: Any, destination: PipeEnd | None) -> bool:
-    request = "keep", ticket, sent, destination
-    return any(_datagrams.ask(address, *request) for address in _state.ancestors)
+    return _tell_ancestors("keep", ticket, sent, destination)
+
+
+def _tell_ancestors(*request: object) -> bool:
+    """Asks each keeper in turn, and returns whether one has agreed."""
+    for address in _state.ancestors:
+        with contextlib.suppress(OSError):  # This process has no descriptor to spare.
+            if _datagrams.ask(address, *request) is True:
+                return True
+    return False

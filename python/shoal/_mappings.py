@@ -1,6 +1,7 @@
 """Storages over memory that maps a file, as those of `numpy.memmap` and `SharedMemory` do.
 
-Moving one would part it from its file without a word, so the receiver maps the same file.
+One that is a process's argument stays where it is, and the child maps the same file. It is then
+*anchored*: moving it later would part the two processes without a word.
 """
 
 import contextlib
@@ -11,11 +12,18 @@ import os
 import stat
 import weakref
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 import torch
 
+from shoal._datagrams import Descriptor
+
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+# Further files go by name. A fork server passes a child 256 descriptors in all.
+_MOST_OPEN_FILES = 64
 
 
 class Mapping(NamedTuple):
@@ -44,47 +52,100 @@ def mapping_at(address: int) -> Mapping | None:
     return None
 
 
-def reduce_mapping(
-    mapping: Mapping, size: int, send_descriptor: Callable[[int], object]
+class _File(Descriptor):
+    """Leads to a file whatever becomes of its name. A child that is starting can be sent one."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive_file, (DupFd(self.number),)
+
+
+class _Anchor(NamedTuple):
+    mapping: Mapping
+    file: _File | None
+
+
+_anchors: weakref.WeakKeyDictionary[torch.UntypedStorage, _Anchor] = weakref.WeakKeyDictionary()
+_files: weakref.WeakValueDictionary[tuple[bytes, int], _File] = weakref.WeakValueDictionary()
+
+
+def anchor(storage: torch.UntypedStorage, mapping: Mapping, path: bytes | None = None) -> None:
+    """Records that another process uses the storage's mapping, and holds on to its file."""
+    key = mapping.path, mapping.inode
+    file = _files.get(key)
+    if file is None and len(_files) < _MOST_OPEN_FILES:
+        with contextlib.suppress(OSError):
+            if path := path or _path_to(mapping):
+                # Closing any other kind of descriptor would drop the program's locks on the file.
+                file = _files[key] = _File(os.open(path, os.O_PATH))
+    _anchors[storage] = _Anchor(mapping, file)
+
+
+def is_anchored(storage: torch.UntypedStorage) -> bool:
+    """Returns whether the storage must stay in its mapping."""
+    return storage in _anchors
+
+
+def is_in_heap(storage: torch.UntypedStorage) -> bool:
+    """Returns whether an anchored storage lies in `multiprocessing`'s heap, as a `RawArray` does.
+
+    The process that allocated such a block reuses it as soon as it has dropped it.
+    """
+    return os.path.basename(_anchors[storage].mapping.path).startswith(b"pym-")
+
+
+def reduce_anchored(
+    storage: torch.UntypedStorage, send_descriptor: Callable[[int], object]
 ) -> tuple[Callable[..., torch.UntypedStorage], tuple[Any, ...]] | None:
-    """Says how another process maps `size` bytes of it. None if nothing here leads to the file."""
-    place = mapping.offset, size, mapping.writable
-    with contextlib.suppress(OSError):
-        status = os.stat(mapping.path)
-        if stat.S_ISREG(status.st_mode):
-            return _map_named, (mapping.path, status.st_ino, *place)
-    for name in os.listdir(b"/proc/self/fd"):  # A file that has no name may still be open.
-        link = b"/proc/self/fd/" + name
-        try:
-            status = os.stat(link)
-            if status.st_ino != mapping.inode or os.readlink(link) != mapping.path:
-                continue
-        except FileNotFoundError:
-            continue
-        if stat.S_ISREG(status.st_mode):
-            return _map_unnamed, (send_descriptor(int(name)), status.st_ino, *place)
+    """Says how another process maps the storage, without reading it. None if there is no way."""
+    mapping, file = _anchors[storage]
+    starting = get_spawning_popen() is not None
+    if is_in_heap(storage) and not starting:  # Nothing would keep the block for the receiver.
+        return None
+    place = mapping, storage.nbytes()
+    if file is not None:
+        return _map_open, (file if starting else send_descriptor(file.number), *place)
+    if os.path.isfile(mapping.path):
+        return _map_named, (mapping.path, os.stat(mapping.path).st_ino, *place)
     return None
 
 
-def _map_unnamed(sent: Any, *arguments: Any) -> torch.UntypedStorage:
-    descriptor = sent.detach()
-    try:
-        return _map_named(b"/proc/self/fd/%d" % descriptor, *arguments)
-    finally:
-        os.close(descriptor)
+def _path_to(mapping: Mapping) -> bytes | None:
+    if os.path.isfile(mapping.path):
+        return mapping.path
+    for name in os.listdir(b"/proc/self/fd"):  # A file that has no name may still be open.
+        link = b"/proc/self/fd/" + name
+        with contextlib.suppress(FileNotFoundError):
+            status = os.stat(link)
+            same = status.st_ino == mapping.inode and os.readlink(link) == mapping.path
+            if same and stat.S_ISREG(status.st_mode):
+                return link
+    return None
 
 
-def _map_named(
-    path: bytes, inode: int, offset: int, size: int, writable: bool
-) -> torch.UntypedStorage:
+def _receive_file(sent: Any) -> _File:
     try:
-        with open(path, "r+b" if writable else "rb", buffering=0) as file:
+        return _File(sent.detach())
+    except (OSError, EOFError) as error:  # A pool would take that for the end of its queue.
+        raise RuntimeError(f"receiving a tensor that maps a file: {error!r}") from None
+
+
+def _map_open(sent: Any, mapping: Mapping, size: int) -> torch.UntypedStorage:
+    file = sent if isinstance(sent, _File) else _receive_file(sent)
+    return _map_named(b"/proc/self/fd/%d" % file.number, None, mapping, size)
+
+
+def _map_named(path: bytes, inode: int | None, mapping: Mapping, size: int) -> torch.UntypedStorage:
+    try:
+        with open(path, "r+b" if mapping.writable else "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
-            if status.st_ino != inode or status.st_size < offset + size:
+            if inode not in (None, status.st_ino) or status.st_size < mapping.offset + size:
                 raise OSError("it has been replaced or cut short")
-            return _map(file.fileno(), offset, size, writable)
-    except OSError as error:  # A pool's worker would take that for the end of its queue.
-        raise RuntimeError(f"receiving a tensor that maps {os.fsdecode(path)}: {error}") from None
+            storage = _map(file.fileno(), mapping.offset, size, mapping.writable)
+    except OSError as error:
+        name = os.fsdecode(mapping.path)
+        raise RuntimeError(f"receiving a tensor that maps {name}: {error}") from None
+    anchor(storage, mapping, path)
+    return storage
 
 
 def _map(descriptor: int, offset: int, size: int, writable: bool) -> torch.UntypedStorage:

@@ -20,7 +20,7 @@ import torch.multiprocessing  # Registers its reducers.
 from shoal import _ddp_check, _keeper
 from shoal._extension import _C
 from shoal._keeper import PipeEnd
-from shoal._mappings import Mapping, mapping_at, reduce_mapping
+from shoal._mappings import Mapping, anchor, is_anchored, mapping_at, reduce_anchored
 from shoal._tensors import share_storage
 
 Reduction = tuple[Callable[..., object], tuple[Any, ...]]
@@ -37,6 +37,7 @@ class _Message(threading.local):
     """The tickets in what this thread is sending under `moves`."""
 
     tickets: list[Any] | None = None
+    anchored: list[torch.UntypedStorage] | None = None  # Set under `passing_arguments`.
 
     def note(self, sent: object) -> None:
         if self.tickets is not None:
@@ -71,8 +72,19 @@ def moves(destination: PipeEnd | None = None) -> Iterator[None]:
             del moving_threads[thread]
 
 
+@contextlib.contextmanager
+def passing_arguments() -> Iterator[list[torch.UntypedStorage]]:
+    """Has this thread anchor the storages in shared mappings, and not move them. Lists them."""
+    anchored: list[torch.UntypedStorage] = []
+    outer, _message.anchored = _message.anchored, anchored
+    try:
+        yield anchored
+    finally:
+        _message.anchored = outer
+
+
 def move_if_private(value: torch.Tensor | torch.UntypedStorage, *, forking: bool = False) -> None:
-    """Shares a dense CPU tensor or a CPU storage, unless others may be using its memory already.
+    """Shares a dense CPU tensor or a CPU storage, unless it is in torch's memory or anchored.
 
     A private mapping of a file stays too if the process is `forking`, as that needs no copy.
     """
@@ -82,14 +94,20 @@ def move_if_private(value: torch.Tensor | torch.UntypedStorage, *, forking: bool
         value = value.untyped_storage()
     if value.device.type != "cpu" or _C.is_shared_storage(value) or _in_torchs_memory(value):
         return
-    mapping = _mapping_of(value)
-    if mapping is None or not (mapping.shared or forking):
-        share_storage(value)
+    if not is_anchored(value):
+        mapping = None if _message.anchored is None else _mapping_of(value)
+        if mapping is None or not mapping.shared:
+            if mapping is None or not forking:
+                share_storage(value)
+            return
+        anchor(value, mapping)
+    if _message.anchored is not None:
+        _message.anchored.append(value)
 
 
 def _in_torchs_memory(storage: torch.UntypedStorage) -> bool:
     """Torch calls a storage of `torch.from_file` shared too, but has no descriptor to send."""
-    if not storage.is_shared():
+    if is_anchored(storage) or not storage.is_shared():
         return False
     try:
         return bool(storage._get_shared_fd() >= 0)  # type: ignore[attr-defined, unused-ignore]
@@ -122,21 +140,23 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Reduction:
         move_if_private(storage)
     if _C.is_shared_storage(storage):
         return _with_ticket(_storage, _C.send_storage(storage))
-    if thread in moving_threads and (reduction := _reduce_foreign(storage, moving_threads[thread])):
+    send_descriptor = functools.partial(
+        _keeper.send_descriptor, destination=moving_threads.get(thread)
+    )
+    if is_anchored(storage):
+        return reduce_anchored(storage, send_descriptor) or _reduce_copy(storage)
+    if thread in moving_threads and (reduction := _reduce_torchs(storage, send_descriptor)):
         return reduction
     _C.finish_copies_of(storage)  # Torch's move frees the memory that they use.
     by_torch: Reduction = _wrapped[torch.UntypedStorage](storage)
     return by_torch
 
 
-def _reduce_foreign(storage: torch.UntypedStorage, destination: PipeEnd | None) -> Reduction | None:
-    """Sends shared memory that is not Shoal's, where torch would move it or lose it."""
-    send_descriptor = functools.partial(_keeper.send_descriptor, destination=destination)
-    if not _in_torchs_memory(storage):
-        if mapping := _mapping_of(storage):
-            size = storage.nbytes()
-            return reduce_mapping(mapping, size, send_descriptor) or _reduce_copy(storage)
-    elif _keeper.has_keeper() and storage.device.type == "cpu" and storage.nbytes() > 0:
+def _reduce_torchs(
+    storage: torch.UntypedStorage, send_descriptor: Callable[[int], object]
+) -> Reduction | None:
+    """Sends a storage in torch's shared memory so that it outlasts this process."""
+    if _keeper.has_keeper() and storage.device.type == "cpu" and storage.nbytes() > 0:
         untyped: Any = torch.multiprocessing
         if untyped.get_sharing_strategy() == "file_descriptor":
             reductions = untyped.reductions
@@ -150,7 +170,7 @@ def _reduce_foreign(storage: torch.UntypedStorage, destination: PipeEnd | None) 
 
 def _reduce_copy(storage: torch.UntypedStorage) -> Reduction:
     warnings.warn(
-        "a tensor lies in shared memory that only a fork can pass on, so its receiver gets a copy. "
+        "a tensor lies in shared memory that can't be passed on, so its receiver gets a copy. "
         "To share it, make it with shoal.empty, or move it with shoal.share_",
         stacklevel=1,
     )
@@ -181,7 +201,7 @@ def _storage(sent: Any) -> torch.UntypedStorage:
 
 @functools.wraps(torch.UntypedStorage.share_memory_)
 def _share_memory(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
-    if _C.is_shared_storage(self):
+    if _C.is_shared_storage(self) or is_anchored(self):
         return self
     _C.finish_copies_of(self)
     return _wrapped["share_memory_"](self, *args, **kwargs)
@@ -189,7 +209,7 @@ def _share_memory(self: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
 
 @functools.wraps(torch.UntypedStorage.is_shared)
 def _is_shared(self: torch.UntypedStorage) -> bool:
-    return _C.is_shared_storage(self) or _wrapped["is_shared"](self)
+    return _C.is_shared_storage(self) or is_anchored(self) or _wrapped["is_shared"](self)
 
 
 _installed = False

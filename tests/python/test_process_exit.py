@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import pickle
+import resource
+import socket
 import sys
 import threading
 import time
@@ -16,6 +18,9 @@ from ranks import join as join_group
 
 import shoal
 import shoal.multiprocessing as mp
+from shoal import _datagrams, _keeper
+
+standard_fork = multiprocessing.get_context("fork")
 
 
 class Slow:
@@ -54,11 +59,11 @@ def test_tensors_are_received_after_their_sender_was_joined(context):
         pickle.loads(message)
 
 
-def test_memory_that_is_not_shoals_outlasts_its_sender_too():
+def test_memory_that_is_not_shoals_outlasts_its_sender_too(tmp_path):
     queue = fork.SimpleQueue()
     tensors = [
         torch.zeros(2).share_memory_(),
-        torch.frombuffer(fork.RawArray("f", 2), dtype=torch.float32),
+        torch.from_file(str(tmp_path / "file"), shared=True, size=2),
     ]
     join(start(fork, lambda: join(start(fork, queue.put, tensors))))
     for received in queue.get():
@@ -104,11 +109,12 @@ def test_tensor_from_a_thread_that_outlasts_the_target_is_received():
     assert pipe.recv().tolist() == [1, 1]
 
 
-def abandon_a_queue():
-    def imported_bytes():
-        return shoal.stats()["allocator"]["imported_bytes"]
+def imported_bytes():
+    return shoal.stats()["allocator"]["imported_bytes"]
 
-    bystander = start(fork, time.sleep, PATIENCE)
+
+def abandon_a_queue(standard):
+    bystander = start(standard_fork if standard else fork, time.sleep, 2 * PATIENCE)
     before = imported_bytes()
     queue = fork.Queue()
     join(start(fork, lambda queue: queue.put(torch.ones(1 << 18)), queue))
@@ -119,9 +125,148 @@ def abandon_a_queue():
     kill(bystander)
 
 
-def test_tensor_that_nobody_can_receive_is_let_go():
+@pytest.mark.parametrize("standard", [False, True])
+def test_tensor_that_nobody_can_receive_is_let_go(standard):
     gc.collect()
-    join(start(fork, abandon_a_queue))
+    join(start(fork, abandon_a_queue, standard))
+
+
+def test_what_a_child_left_on_its_own_queue_is_not_passed_up():
+    def leave_unread():
+        queue = fork.SimpleQueue()
+        join(start(fork, lambda: queue.put(torch.ones(2))))
+        queue.put(torch.ones(2))
+
+    def parent():
+        join(start(fork, leave_unread))
+        assert not _keeper._state.keeper._kept
+
+    join(start(fork, parent))
+
+
+def test_pipe_that_a_child_sent_away_still_delivers():
+    pipe, child_pipe = fork.Pipe()
+    has_it = fork.Event()
+
+    def send_end(end):
+        child_pipe.send(end)
+        assert has_it.wait(PATIENCE)
+
+    def make_and_send():
+        reader, writer = fork.Pipe()
+        join(start(fork, send_end, reader))
+        writer.send(torch.ones(2))
+
+    maker = start(fork, make_and_send)
+    reader = pipe.recv()
+    has_it.set()
+    join(maker)
+    assert reader.recv().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("standard", [False, True])
+def test_end_is_open_while_its_child_is_being_started(standard):
+    def parent():
+        class Children(set):
+            def add(self, child):  # The arguments have just been dropped.
+                assert not _keeper._state.pipe_ends.closed_among({name})
+                super().add(child)
+
+        multiprocessing.process._children = Children()
+        ends = list(fork.Pipe())
+        name = ends[0]._name
+        child = (standard_fork if standard else fork).Process(target=id, args=(ends.pop(0),))
+        child.start()
+        join(child)
+        assert _keeper._state.pipe_ends.closed_among({name})
+
+    join(start(fork, parent))
+
+
+def test_standard_process_waits_for_the_receiver_of_what_it_keeps(monkeypatch):
+    monkeypatch.setattr(_keeper, "LINGER_SECONDS", PATIENCE)
+    queue, joined = fork.SimpleQueue(), fork.Event()
+
+    def middle():
+        join(start(fork, lambda: queue.put(torch.ones(2))))
+        joined.set()
+
+    process = start(standard_fork, middle)
+    assert joined.wait(PATIENCE)
+    process.join(0.3)  # Time enough for one that would not wait to be gone.
+    assert queue.get().tolist() == [1, 1]
+    join(process)
+
+
+def outlive_the_keeper():
+    _keeper._Keeper._handle = lambda *_: sys.exit()  # Ends the thread without a word.
+    fork.Process._linger_seconds = PATIENCE
+    queue = fork.SimpleQueue()
+    sender = start(fork, lambda: queue.put(torch.ones(2)))
+    wait_until(lambda: _keeper._state.keeper._server is None)
+    sender.join(0.3)  # Time enough for one that would not wait to be gone.
+    assert queue.get().tolist() == [1, 1]
+    join(sender)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_sender_waits_for_its_receiver_if_the_keeper_has_failed():
+    join(start(fork, outlive_the_keeper))
+
+
+def test_reply_is_sent_though_many_are_unread():
+    server, count = _datagrams.Server(), 20
+    clients = [_datagrams._open(b"") for _ in range(count)]
+    server._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+
+    def serve():
+        for _ in range(count):
+            server.answer(lambda: True)
+
+    def ask_all():
+        for client in clients:
+            _datagrams._send(client, (), 0, server.address)
+
+    threads = [threading.Thread(target=target, daemon=True) for target in (serve, ask_all)]
+    for thread in threads:
+        thread.start()
+    threads[0].join(0.3)  # Time enough to fill the socket's buffer.
+    for client in clients:
+        with client:
+            assert _datagrams._readable(client, PATIENCE * 1000)
+            assert _datagrams._receive(client)[0] is True
+    server.close()
+
+
+def receive_more_messages_than_descriptors():
+    def put_many(queue, sent):
+        tensor = torch.ones(2).share_memory_()
+        for _ in range(80):
+            queue.put(tensor)
+        sent.set()
+        assert done.wait(PATIENCE)
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    done, queues = fork.Event(), [(fork.SimpleQueue(), fork.Event()) for _ in range(4)]
+    senders = [start(fork, put_many, *each) for each in queues]
+    try:
+        assert all(sent.wait(PATIENCE) for _, sent in queues)
+        assert sum(queue.get()[0].item() for queue, _ in queues * 80) == 320
+    finally:
+        done.set()
+    for sender in senders:
+        join(sender)
+
+
+def test_keeper_leaves_descriptors_to_the_program():
+    join(start(fork, receive_more_messages_than_descriptors))
+
+
+def test_keeper_keeps_nothing_of_a_ticket_that_was_received_first():
+    sent = shoal._C.send_storage(shoal.empty(2).untyped_storage())
+    shoal._C.receive_storage(sent)
+    keeper = _keeper._Keeper()
+    assert keeper._keep(sent[0], sent, None) and not keeper._kept
 
 
 def test_child_ends_though_its_parent_is_gone():

@@ -2,8 +2,9 @@
 
 A tensor that goes through one of this module's queues, pipes, pools or managers, or into the
 arguments of one of its processes, is moved into Shoal's shared memory as by `shoal.share_`, and
-both sides then see the same values. Memory that is shared already stays where it is. The start
-method is the standard module's, and that module's own queues and pipes behave as before.
+both sides then see the same values. A process's argument that maps a file, or is shared already,
+stays where it is. The start method is the standard module's, and that module's own queues and
+pipes behave as before.
 """
 
 import importlib.util

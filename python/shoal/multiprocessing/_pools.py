@@ -94,7 +94,7 @@ class _Worker(_processes.SharingProcess):
     def start(self) -> None:
         tasks, results, _, _, most_tasks, *_ = self._args
         if most_tasks is not None:  # It may end with results unread, and a pool reads them all.
-            self._gpu_seconds = 300.0
+            self._linger_seconds = 300.0
         try:
             super().start()
         except OSError as error:

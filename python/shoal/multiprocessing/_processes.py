@@ -11,7 +11,8 @@ from typing import Any
 
 from shoal import _keeper
 from shoal._extension import _C
-from shoal._pickling import moves
+from shoal._mappings import is_in_heap
+from shoal._pickling import moves, passing_arguments
 from shoal.multiprocessing import _openmp
 from shoal.multiprocessing._arguments import move_tensors_in
 
@@ -21,21 +22,23 @@ class SharingProcess(BaseProcess):
 
     _start_method: Any
 
-    # How long a process that has finished waits for its last CUDA tensors to be received. Enough
-    # for a receiver that is already waiting, and little for a parent that joins first.
-    _gpu_seconds = 2.0
+    # How long a process that has finished waits for a receiver of what no keeper can take over.
+    _linger_seconds = _keeper.LINGER_SECONDS
 
     def start(self) -> None:
         """Starts the child process."""
         method = self._start_method or multiprocessing.get_start_method()
         self._skips_interpreter_exit = method != "spawn"
-        self._keepers = _keeper.keepers_for(self)
+        self._keepers = _keeper.keepers_for_child()
         if method == "fork":
-            move_tensors_in(vars(self))
+            with passing_arguments() as anchored:
+                move_tensors_in(vars(self))
             super().start()
         else:
-            with moves():
+            with moves(), passing_arguments() as anchored:
                 super().start()
+        # multiprocessing holds this object for as long as the child runs.
+        self._heap_blocks = list(filter(is_in_heap, anchored))
 
     def _bootstrap(self, *args: Any, **kwargs: Any) -> Any:
         _openmp.prepare_child()
@@ -44,19 +47,19 @@ class SharingProcess(BaseProcess):
         # Queues send their last objects in multiprocessing's finalizers. Older Pythons have run
         # those by now, and newer ones run them after the program's exit handlers.
         if multiprocessing.util.is_exiting():
-            _finish(self._skips_interpreter_exit, self._gpu_seconds)
+            _finish(self._skips_interpreter_exit, self._linger_seconds)
         else:
-            arguments = self._skips_interpreter_exit, self._gpu_seconds
+            arguments = self._skips_interpreter_exit, self._linger_seconds
             multiprocessing.util.Finalize(None, _finish, arguments, exitpriority=-sys.maxsize)
         return exit_code
 
 
-def _finish(skips_interpreter_exit: bool, gpu_seconds: float) -> None:
+def _finish(skips_interpreter_exit: bool, linger_seconds: float) -> None:
     try:
         _C.finish_copies()
         if skips_interpreter_exit:
             _C.finish_at_exit()
-        _keeper.hand_over(gpu_seconds)
+        _keeper.hand_over(linger_seconds)
     except Exception:  # A forked child would end without a word, and with another exit code.
         traceback.print_exc()
 
