@@ -5,6 +5,7 @@ is apart from the package, and imports that only when a group is made.
 """
 
 import os
+from typing import Any
 
 _OFF = ("", "0", "false", "off", "no")
 _ON = ("1", "true", "on", "yes")
@@ -24,14 +25,14 @@ def load() -> None:
 
     if not dist.is_available() or not dist.is_gloo_available():
         return
-    gloo = dist.ProcessGroupGloo
+    gloo: Any = dist.ProcessGroupGloo
     allocate = gloo.__new__
 
     # Torch and frameworks hold the class under many names, so the class itself is changed.
-    def new(cls: type, *args: object, **kwargs: object) -> object:
+    def new(cls: type, *args: Any, **kwargs: Any) -> object:
         # A subclass may use any of Gloo's state. A call with no argument is Shoal's own.
         if cls is not gloo or not (args or kwargs):
-            return allocate(cls)  # type: ignore[type-var]
+            return allocate(cls)
         if value.lower() not in _ON:
             raise ValueError(
                 f'SHOAL_REPLACE_GLOO is "{value}", but must be one of {", ".join(_OFF[1:] + _ON)}'
@@ -45,4 +46,4 @@ def load() -> None:
             ) from error
         return _gloo.stand_in(*args, **kwargs) or allocate(cls)
 
-    gloo.__new__ = staticmethod(new)  # type: ignore[assignment]
+    gloo.__new__ = staticmethod(new)

@@ -3,7 +3,7 @@
 import sys
 from types import FrameType
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 
 
 def in_communication_hook() -> bool:
@@ -13,7 +13,7 @@ def in_communication_hook() -> bool:
         code = frame.f_code
         # Reading a frame's locals can keep them alive for longer, so few frames are read.
         if "bucket" in code.co_varnames[: code.co_argcount] and isinstance(
-            frame.f_locals.get("bucket"), dist.GradBucket
+            frame.f_locals.get("bucket"), GradBucket
         ):
             return True
         frame = frame.f_back

@@ -20,7 +20,8 @@ def stand_in(
     **unknown: object,
 ) -> _C.Backend | None:
     """Takes the arguments of `ProcessGroupGloo`. None means that Gloo itself must take them."""
-    options_type = dist.ProcessGroupGloo._Options
+    gloo: Any = dist.ProcessGroupGloo
+    options_type = gloo._Options
     if isinstance(timeout, options_type):
         options = timeout
     if unknown or enable_reconfigure or rank is None or size is None:
