@@ -123,7 +123,9 @@ void RestartWaitLimit() {
 void ParkThreadsThatOutlivePython() {
   static const std::terminate_handler usual = std::set_terminate([] {
     // Ending a thread unwinds it with no C++ exception. Anything else is a real fault.
-    if (std::current_exception() == nullptr) ParkIfPythonHasGone();
+    while (std::current_exception() == nullptr && Py_IsInitialized() == 0 && !OnMainThread()) {
+      pause();
+    }
     usual();
   });
 }

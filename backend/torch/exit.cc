@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <vector>
@@ -24,7 +25,7 @@ struct OpenGroups {
 };
 
 // In this process, or in one that it was forked from.
-constinit std::atomic<bool> ever_had_a_group{false};
+constinit std::atomic<bool> ever_joined{false};
 
 // A callback may compute for as long as it likes, as a thread that is no daemon may.
 void FinishCallbacks() {
@@ -47,7 +48,7 @@ void LeaveAllGroups() {
 // that were registered before Shoal's. A program that runs or clears the handlers by hand, as
 // `multiprocessing` does in a forked child, still has Python frames, and is not exiting yet.
 void AfterExitHandlers() {
-  if (PyEval_GetFrame() != nullptr || !ever_had_a_group) return;
+  if (PyEval_GetFrame() != nullptr || !ever_joined) return;
   const py::gil_scoped_release unlocked;
   FinishCallbacks();
   ParkThreadsThatOutlivePython();
@@ -61,8 +62,9 @@ void InstallExitHooks() {
   Py_AtExit(LeaveAllGroups);
 }
 
+void NoteJoin() { ever_joined = true; }
+
 void LeaveAtExit(const std::shared_ptr<ProcessGroup>& group) {
-  ever_had_a_group = true;
   auto& open = PerProcess<OpenGroups>();
   const std::lock_guard lock(open.mutex);
   std::erase_if(open.groups, [](const auto& other) { return other.expired(); });

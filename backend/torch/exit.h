@@ -13,6 +13,10 @@ namespace shoal::torch_adapter {
 // handlers, while the interpreter is whole. Groups go on working, and are left once it has gone.
 void InstallExitHooks();
 
+// To be called before each join, which may leave threads behind even if it fails. A process that
+// has never called it exits as it would without Shoal.
+void NoteJoin();
+
 // Has the exit leave `group`, if it is still open then. Thread-safe.
 void LeaveAtExit(const std::shared_ptr<ProcessGroup>& group);
 

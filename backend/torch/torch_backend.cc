@@ -31,6 +31,7 @@ constinit std::atomic<bool> stands_in_for_gloo{false};
 }  // namespace
 
 c10::intrusive_ptr<TorchBackend> TorchBackend::Create(Setup setup) {
+  NoteJoin();
   Options& options = *setup.options;
   options.timeout = SafeForTorch(options.timeout);
   const std::vector<int> global_ranks(options.global_ranks_in_group.begin(),

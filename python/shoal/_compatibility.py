@@ -86,25 +86,29 @@ def _set_backend_type(group: Any) -> None:
     """
     types = dist.ProcessGroup.BackendType
     devices = group._device_types
-    own = [device for device in devices if backend_of(group, device)]
-    name = group._get_backend_name()
-    if not own:
-        # Before 2.14, any plug-in takes the type away from groups such as "cpu:gloo".
-        if devices and name == "undefined" and list(dist.Backend._plugins) == ["SHOAL"]:
-            group._set_default_backend(types.GLOO)
-        return
+    ours = [device for device in devices if backend_of(group, device)]
+    named = [device for device in ours if group._get_backend(device).name() == "shoal"]
     # DDP casts whatever has Gloo's type to Gloo's class, which crashes on torch's debug wrapper.
-    wrapped = hasattr(group._get_backend(own[0]), "wrapped_pg")
-    if name not in ("custom", "undefined") and not (name == "gloo" and wrapped and own == devices):
+    wrapped = any(hasattr(group._get_backend(device), "wrapped_pg") for device in ours)
+    name = group._get_backend_name()
+    if not named and name == "undefined" and devices and list(dist.Backend._plugins) == ["SHOAL"]:
+        # Before 2.14, any plug-in takes the type away from groups such as "cpu:gloo".
+        group._set_default_backend(types.GLOO)
+        name = "gloo"
+    if named and name in ("custom", "undefined"):
+        retyped = named
+    elif wrapped and name == "gloo" and not named:
+        retyped = ours
+    else:
         return
     # Devices that share a type in a group share its backend too.
-    taken = {group._get_backend(device).name() for device in devices if device not in own}
-    if own == [CPU] and "gloo" not in taken and not wrapped:
+    taken = {group._get_backend(device).name() for device in devices if device not in retyped}
+    if retyped == [CPU] and "gloo" not in taken and not wrapped:
         chosen = types.GLOO
     elif "ucc" not in taken:
         chosen = types.UCC
     else:
         return
-    for device in own:
+    for device in retyped:
         group._register_backend(device, chosen, group._get_backend(device))
     group._set_default_backend(chosen)

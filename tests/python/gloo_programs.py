@@ -47,7 +47,9 @@ def total(group):
 
 @program
 def names(rank, store):
-    groups = [dist.new_group(backend=name) for name in (None, "gloo", "cpu:gloo")]
+    groups = [
+        dist.new_group(backend=name) for name in (None, "gloo", "cpu:gloo", "cpu:gloo,cuda:gloo")
+    ]
     groups.append(dist.new_group([2, 0], backend="gloo"))
     return [
         (

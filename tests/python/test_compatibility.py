@@ -13,10 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import torch.distributed.nn.functional as differentiable
 from faults import Flags
 from ranks import run_processes
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
@@ -95,6 +97,25 @@ def test_sharded_tensor_stays_on_the_cpu():
         return devices, whole is None or whole.tolist()
 
     assert_as_on_gloo(body, 3)
+
+
+def test_branches_on_the_backend_give_gloos_results():
+    def body(rank):
+        x = torch.full((2,), 1.0 + rank, requires_grad=True)
+        outputs = [
+            *differentiable.all_to_all([torch.empty(2) for _ in range(2)], [x, 2 * x]),
+            *differentiable.all_gather(x),
+            differentiable.reduce_scatter(torch.empty(2), [x, 3 * x]),
+        ]
+        sum(output.square().sum() for output in outputs).backward()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            device = dist.distributed_c10d._get_pg_default_device()
+        mesh = init_device_mesh("cpu", (2,))
+        dist.all_gather_object(objects := [None] * 2, rank, mesh.get_group())
+        return [output.tolist() for output in outputs], x.grad.tolist(), str(device), objects
+
+    assert_as_on_gloo(body)
 
 
 def test_sequence_number_counts_calls_as_they_are_issued():
