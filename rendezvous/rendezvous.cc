@@ -139,7 +139,11 @@ absl::StatusOr<bool> Rendezvous::Poll(bool thorough) {
     }
   }
   if (rank_ == 0) return CollectEntries();
-  if (run() != Token()) return ReadBoard();
+  if (run() != Token()) {
+    // Rank 0 may have been restarted, and have sent another.
+    if (own_.round == 0 && thorough) SHOAL_RETURN_IF_ERROR(ReadWelcome());
+    return ReadBoard();
+  }
   SHOAL_RETURN_IF_ERROR(ReadWelcome());
   if (run() == Token() && thorough) SHOAL_RETURN_IF_ERROR(EchoOtherVersion());
   return false;
@@ -198,7 +202,7 @@ absl::Status Rendezvous::SendWelcome(int rank, const Entry& entry) {
 absl::Status Rendezvous::ReadWelcome() {
   SHOAL_ASSIGN_OR_RETURN(const std::optional<std::string> bytes, Find(WelcomeKey(rank_)));
   const std::optional<Welcome> welcome = Welcome::Parse(bytes.value_or(""));
-  if (!welcome || welcome->nonce != own_.nonce) return absl::OkStatus();
+  if (!welcome || welcome->nonce != own_.nonce || welcome->run == run()) return absl::OkStatus();
   own_.echo = welcome->run;
   identities_[0] = Identity::Parse(welcome->identity);
   nearby_[0] = welcome->nearby != 0;

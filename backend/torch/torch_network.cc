@@ -93,9 +93,12 @@ class TorchRequest final : public Network::Request {
   const c10::intrusive_ptr<c10d::Work> work_;
 };
 
+// A weak pointer to this lets the backend be destroyed, which c10's own would not.
+using SharedBackend = std::shared_ptr<const c10::intrusive_ptr<c10d::Backend>>;
+
 class TorchNetwork final : public Network {
  public:
-  explicit TorchNetwork(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
+  explicit TorchNetwork(SharedBackend gloo) : gloo_(std::move(gloo)) {}
 
   absl::StatusOr<std::unique_ptr<Request>> Send(int peer, int tag,
                                                 absl::Span<std::byte> data) override {
@@ -114,41 +117,43 @@ class TorchNetwork final : public Network {
       // A profile shows the call, not the messages that it is made of.
       const at::DisableRecordFunctionGuard unrecorded;
       std::vector<at::Tensor> tensors = {at::from_blob(data.data(), {std::ssize(data)}, at::kByte)};
-      return std::make_unique<TorchRequest>(((*gloo_).*method)(tensors, peer, tag));
+      return std::make_unique<TorchRequest>(((**gloo_).*method)(tensors, peer, tag));
     });
   }
 
-  const c10::intrusive_ptr<c10d::Backend> gloo_;
+  const SharedBackend gloo_;
 };
 
 // A device has a thread that wakes 100 times a second, so all groups on an interface share one. It
 // is found through a backend that has it, as keeping the Python object would keep the thread too.
 class LiveBackends {
  public:
-  c10::intrusive_ptr<c10d::Backend> Find(const std::string& interface) {
+  SharedBackend Find(const std::string& interface) {
     const std::lock_guard lock(mutex_);
     std::erase_if(backends_, [](const auto& entry) { return entry.second.expired(); });
     const auto found = backends_.find(interface);
-    return found != backends_.end() ? found->second.lock() : c10::intrusive_ptr<c10d::Backend>();
+    return found != backends_.end() ? found->second.lock() : nullptr;
   }
 
-  void Add(const std::string& interface, const c10::intrusive_ptr<c10d::Backend>& backend) {
+  void Add(const std::string& interface, const SharedBackend& backend) {
     const std::lock_guard lock(mutex_);
-    backends_.emplace(interface, c10::weak_intrusive_ptr<c10d::Backend>(backend));
+    backends_.emplace(interface, backend);
   }
 
  private:
   std::mutex mutex_;
-  std::multimap<std::string, c10::weak_intrusive_ptr<c10d::Backend>> backends_;
+  std::multimap<std::string, SharedBackend::weak_type> backends_;
 };
 
 py::object DevicesFor(const py::object& gloo_class, const std::string& interface) {
   if (const auto sibling = PerProcess<LiveBackends>().Find(interface)) {
-    return py::cast(sibling).attr("options").attr("_devices");
+    return py::cast(*sibling).attr("options").attr("_devices");
   }
+  // A lazy device would look for addresses after the group has formed.
   return py::make_tuple(interface.empty()
-                            ? gloo_class.attr("create_default_device")()
-                            : gloo_class.attr("create_device")(py::arg("interface") = interface));
+                            ? gloo_class.attr("create_default_device")(py::arg("lazy_init") = false)
+                            : gloo_class.attr("create_device")(py::arg("interface") = interface,
+                                                               py::arg("lazy_init") = false));
 }
 
 }  // namespace
@@ -167,8 +172,9 @@ absl::StatusOr<std::unique_ptr<Network>> ConnectTorchGloo(
     // In two steps, since calling the class gives Shoal's backend where that stands in for Gloo.
     const py::object gloo = gloo_class.attr("__new__")(gloo_class);
     gloo.attr("__init__")(store, rank, size, options);
-    auto backend = c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(
-        gloo.cast<c10d::Backend*>());
+    SharedBackend backend = std::make_shared<c10::intrusive_ptr<c10d::Backend>>(
+        c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(
+            gloo.cast<c10d::Backend*>()));
     PerProcess<LiveBackends>().Add(addresses->interface(), backend);
     return std::make_unique<TorchNetwork>(std::move(backend));
   });

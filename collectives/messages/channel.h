@@ -22,6 +22,7 @@ struct Frame {
     kEager,     // Its envelope, and the first of its data.
     kAnnounce,  // Its envelope alone. The data waits for kAccept.
     kData,      // More of its data.
+    kStalled,   // It has been waiting for kAccept.
     // From its receiver.
     kAccept,
     kDelivered,  // All of it has arrived. Only between machines.

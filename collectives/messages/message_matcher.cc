@@ -212,6 +212,9 @@ bool MessageMatcher::Pull(int source) {
       case kArrived:
         OnData(peer.incoming.at(frame.id), frame);
         break;
+      case kStalled:
+        OnStalled(peer, frame.id);
+        break;
       case kAccept:
         OnAccept(peer, frame.id);
         break;
@@ -267,7 +270,7 @@ void MessageMatcher::OnEnvelope(int source, const Frame& envelope) {
     if (envelope.bytes <= kEagerBytes) small_unaccepted_.emplace(message.order, &message);
     AcceptSmallMessages();
   }
-  if (peer.throttled ? heap_bytes_ <= kBudgetBytes / 2 : heap_bytes_ > kBudgetBytes) {
+  if (peer.throttled ? small_bytes_ <= kBudgetBytes / 2 : small_bytes_ > kBudgetBytes) {
     peer.throttled = !peer.throttled;
     Reply(source, {.type = peer.throttled ? kThrottle : kResume});
   }
@@ -295,7 +298,7 @@ void MessageMatcher::Deliver(Incoming& message) {
   const bool buffered = message.heap != nullptr;
   if (buffered) {
     std::copy_n(message.heap.get(), message.envelope.bytes, message.receive->buffer.data);
-    heap_bytes_ -= message.envelope.bytes + kHeapOverhead;
+    HeapBytesFor(message) -= message.envelope.bytes + kHeapOverhead;
   }
   Finish(*message.receive, absl::OkStatus());
   peers_[message.source].incoming.erase(uint64_t{message.envelope.id});
@@ -364,7 +367,12 @@ bool MessageMatcher::Bind(Transfer& receive, int source, const Frame& envelope) 
 }
 
 bool MessageMatcher::Fits(const Incoming& message) const {
-  return heap_bytes_ + message.envelope.bytes <= kBudgetBytes;
+  const size_t bytes = message.envelope.bytes;
+  return small_bytes_ + (bytes > kEagerBytes ? large_bytes_ : 0) + bytes <= kBudgetBytes;
+}
+
+size_t& MessageMatcher::HeapBytesFor(const Incoming& message) {
+  return message.envelope.bytes > kEagerBytes ? large_bytes_ : small_bytes_;
 }
 
 bool MessageMatcher::MakeRoom(Incoming& message) {
@@ -378,7 +386,7 @@ bool MessageMatcher::MakeRoom(Incoming& message) {
         .IgnoreError();
     return false;
   }
-  heap_bytes_ += bytes + kHeapOverhead;
+  HeapBytesFor(message) += bytes + kHeapOverhead;
   ++chores_;
   return true;
 }
@@ -407,16 +415,20 @@ void MessageMatcher::NoteAwaited(const Transfer& transfer) {
 
 void MessageMatcher::NoteStalled(const Transfer& transfer) {
   if (transfer.expected() && !transfer.done()) stalled_.insert(&transfer);
+  if (transfer.operation == Operation::kSend && peers_[transfer.peer].last_stalled != transfer.id) {
+    SayStalled(transfer.peer, transfer.id);
+  }
 }
 
 void MessageMatcher::WakeReaders() {
   for (const Peer& peer : peers_) {
-    const bool held_back = peer.throttles_us && !peer.announced.empty();
-    if (held_back || !peer.queued.empty() || !peer.replies.empty()) peer.channel->Wake();
+    if (!peer.queued.empty() || !peer.replies.empty()) peer.channel->Wake();
   }
 }
 
 Deadline MessageMatcher::Check() {
+  Progress();  // So that no deadline beats a message that has come.
+  Unblock();
   absl::Status status = CheckPeers();
   Deadline next = Deadline::Never();
   for (const Transfer* transfer : stalled_) {
@@ -448,6 +460,7 @@ absl::Status MessageMatcher::CheckPeers() {
     // What it wrote before it went still counts, and may have made room for a small send.
     while (!segment_.failed() && (Pull(rank) || Push(rank))) {
     }
+    Progress();  // A receive from any rank may end by another's message.
     // For kAnySource, a rank that has left in good order matters only if no other is left to send.
     const auto from_any = [](const Transfer* transfer) { return transfer->peer == kAnySource; };
     const bool last = presence == Presence::kLeft && ++left == context_.size() - 1;

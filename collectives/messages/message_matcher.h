@@ -5,8 +5,10 @@
 // straight into the receive's buffer: a rendezvous. So a receiver always takes in all that it is
 // sent, and nothing large waits in front of something small.
 //
-// Unexpected messages have one budget. Past it, senders are told to announce small messages too.
-// Only a cycle of ranks that all wait in sends can exceed it: see send_cycles.cc.
+// Small unexpected messages have a budget. Past it, senders are told to announce those too. A large
+// one goes to the heap only to end a wait: its sender's, if it is of a modest size; that of a
+// receive from the same sender; or a cycle's (see send_cycles.cc). Only the last can exceed the
+// budget, in which large messages count the small ones too.
 
 #ifndef SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
 #define SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
@@ -108,7 +110,8 @@ class MessageMatcher {
     bool open = false;
     bool throttles_us = false;
     bool throttled = false;
-    size_t pending = 0;  // Transfers to and from it.
+    uint64_t last_stalled = 0;  // The id of the last kStalled.
+    size_t pending = 0;         // Transfers to and from it.
 
     // What is to be written, most urgent first.
     std::list<Frame> replies;
@@ -143,7 +146,14 @@ class MessageMatcher {
   void AcceptSmallMessages();
   void Confirm(int source, const Frame& envelope);
   void Deliver(Incoming& message);
+  size_t& HeapBytesFor(const Incoming& message);
   bool Fits(const Incoming& message) const;
+
+  // Waits that a message in the heap would end.
+  size_t StalledLimit(const Peer& peer) const;
+  void SayStalled(int destination, uint64_t id);
+  void OnStalled(Peer& peer, uint64_t id);
+  void Unblock();
 
   // Cycles of senders.
   void Probe();
@@ -166,7 +176,8 @@ class MessageMatcher {
   std::map<uint64_t, Incoming*> small_unaccepted_;  // By order.
   std::set<const Transfer*> stalled_;
 
-  size_t heap_bytes_ = 0;
+  size_t small_bytes_ = 0;  // In the heap, like `large_bytes_`.
+  size_t large_bytes_ = 0;
   size_t pending_ = 0;  // Transfers.
   size_t any_source_ = 0;
   size_t chores_ = 0;  // Replies that have no room, and messages on their way to the heap.

@@ -106,24 +106,33 @@ absl::StatusOr<std::unique_ptr<ControlConnections>> Connector::ConnectControl() 
     interfaces_.resize(std::min(interfaces, interfaces_.size()));
   }
 
-  // The listener stays open until the peers can read why this rank has given up.
-  auto sockets = ShakeHands(*listener, std::move(addresses), topology_, names, timeout_, [&] {
+  const auto check = [&] {
     SHOAL_RETURN_IF_ERROR(PeersError());
     return CheckInterrupt();
-  });
-  if (sockets.ok()) return std::make_unique<ControlConnections>(*std::move(sockets));
-  SHOAL_RETURN_IF_ERROR(PeersError());
-  absl::Status error = sockets.status();
-  if (!Failure::Of(error)) error = Annotate(names[topology_.rank()], error);
-  store_.SetWithin(prefix_ + "error", EncodeError(error), kStoreTimeout).IgnoreError();
-  return error;
+  };
+  // Before any connection closes, so that no peer takes this rank for dead.
+  const auto give_up = [&](absl::Status error) {
+    if (!absl::IsCancelled(error)) SHOAL_RETURN_IF_ERROR(PeersError());
+    if (!Failure::Of(error)) {
+      error = Failure{.kind = absl::IsCancelled(error) ? Failure::Kind::kInterrupted
+                                                       : Failure::Kind::kAborted,
+                      .ranks = names.Global({topology_.rank()}),
+                      .text = absl::StrCat(names[topology_.rank()], ": ", error.message())}
+                  .ToStatus(error.code());
+    }
+    store_.SetWithin(prefix_ + "error", EncodeError(error), kStoreTimeout).IgnoreError();
+    return error;
+  };
+  SHOAL_ASSIGN_OR_RETURN(auto sockets, ShakeHands(*listener, std::move(addresses), topology_, names,
+                                                  timeout_, check, give_up));
+  return std::make_unique<ControlConnections>(std::move(sockets));
 }
 
 absl::Status Connector::PeersError() {
+  const auto error = store_.FindWithin(prefix_ + "error", kStoreTimeout);
+  if (absl::IsCancelled(error.status())) return error.status();
   // A store that fails has died with its host, which the connections will show.
-  const std::optional<std::string> error =
-      store_.FindWithin(prefix_ + "error", kStoreTimeout).value_or(std::nullopt);
-  return error ? DecodeError(*error) : absl::OkStatus();
+  return error.value_or(std::nullopt) ? DecodeError(**error) : absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<Network>> Connector::ConnectNetwork(
@@ -140,6 +149,8 @@ absl::StatusOr<std::unique_ptr<Network>> Connector::ConnectInterface(
     NetworkFactory connect, size_t index, absl::FunctionRef<absl::Status()> check) {
   using Result = absl::StatusOr<std::unique_ptr<Network>>;
   const auto addresses = std::make_shared<AddressBook>(interfaces_[index]);
+  const auto begun_key = [&](int rank) { return absl::StrCat(prefix_, index, "/begun/", rank); };
+  addresses->Set(absl::StrCat("begun/", topology_.rank()), "1");
   const auto promise = std::make_shared<std::promise<Result>>();
   std::future<Result> future = promise->get_future();
   SHOAL_ASSIGN_OR_RETURN(std::thread thread,
@@ -169,8 +180,17 @@ absl::StatusOr<std::unique_ptr<Network>> Connector::ConnectInterface(
   if (!in_time.ok()) {
     if (!absl::IsUnavailable(in_time.status())) return in_time.status();
   } else if (!ended) {
-    in_time =
-        absl::DeadlineExceededError(absl::StrCat("timed out after ", FormatDuration(timeout_)));
+    // Gloo does not say for whom it waits: those that have not begun, or else any of the others.
+    std::vector<int> others;
+    std::vector<int> late;
+    for (int rank = 0; rank < topology_.size(); ++rank) {
+      if (rank == topology_.rank()) continue;
+      others.push_back(rank);
+      if (!store_.FindWithin(begun_key(rank), kStoreTimeout).value_or("")) late.push_back(rank);
+    }
+    return TimeoutError(rendezvous_.names(), late.empty() ? others : late, timeout_,
+                        "connect through Gloo", "",
+                        "Set GLOO_SOCKET_IFNAME to an interface that all machines can reach");
   }
   Result network = in_time.ok() ? future.get() : in_time.status();
   if (network.ok()) return network;

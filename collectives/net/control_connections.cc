@@ -1,7 +1,11 @@
 #include "collectives/net/control_connections.h"
 
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -144,12 +148,16 @@ void ControlConnections::Serve() {
     for (Peer& peer : peers_) {
       if (!peer.open()) continue;
       if (!peer.unsent.empty()) Write(peer);
-      backed_up |= !peer.unsent.empty();
-      watched.push_back({peer.socket.get(), static_cast<int16_t>(peer.unsent.empty() ? POLLIN : POLLIN | POLLOUT)});
+      // Closing a socket that has unread input resets it, and drops what it has not delivered.
+      int undelivered = 0;
+      if (stop_by_) ioctl(peer.socket.get(), SIOCOUTQ, &undelivered);
+      backed_up |= !peer.unsent.empty() || undelivered > 0;
+      watched.push_back({peer.socket.get(),
+                         static_cast<int16_t>(peer.unsent.empty() ? POLLIN : POLLIN | POLLOUT)});
     }
     if (stop_by_ && (!backed_up || stop_by_->Expired())) return;
     watched.push_back({wake_.get(), POLLIN});
-    const int limit = ticking_ || stop_by_ ? kTickMilliseconds : -1;
+    const int limit = stop_by_ ? 1 : ticking_ ? kTickMilliseconds : -1;
     lock.unlock();
 
     poll(watched.data(), watched.size(), limit);
@@ -182,6 +190,8 @@ void ControlConnections::Read(int peer) {
       Inject(peer, std::exchange(body, {}));
       continue;
     }
+    const int on = 1;  // The peer waits for the acknowledgement before it closes.
+    setsockopt(from.socket.get(), IPPROTO_TCP, TCP_QUICKACK, &on, sizeof on);
     absl::string_view failure = body;
     uint64_t calls = 0;
     if (!DecodePrefix(failure, calls) || !failure.empty()) on_failure_(DecodeError(failure));

@@ -65,6 +65,13 @@ std::vector<ControlAddress> CandidateAddresses(const std::string& interface) {
   return found;
 }
 
+bool IsLoopback(ControlAddress& address) {
+  if (address.get()->sa_family == AF_INET6) {
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<sockaddr_in6*>(address.get())->sin6_addr);
+  }
+  return ntohl(reinterpret_cast<sockaddr_in*>(address.get())->sin_addr.s_addr) >> 24 == 127;
+}
+
 class Handshake {
  public:
   Handshake(ControlListener& listener, std::vector<ControlAddress> addresses,
@@ -83,7 +90,15 @@ class Handshake {
     return missing;
   }
 
+  // The higher rank, unless just one of the two has a loopback address, which the other can't
+  // reach.
+  bool Dials(int peer) {
+    const bool own = IsLoopback(listener_.address);
+    return own != IsLoopback(addresses_[peer]) ? own : peer < topology_.rank();
+  }
+
   absl::Status Dial(int peer) {
+    if (IsLoopback(addresses_[peer]) && !IsLoopback(listener_.address)) return absl::OkStatus();
     ControlAddress& address = addresses_[peer];
     if (address.get()->sa_family == AF_INET6) {  // A link's number differs between machines.
       reinterpret_cast<sockaddr_in6*>(address.get())->sin6_scope_id =
@@ -95,26 +110,25 @@ class Handshake {
     if (connect(socket.get(), address.get(), size) != 0 && errno != EINPROGRESS) {
       return Lost(peer, errno);
     }
-    pending_.push_back({std::move(socket), peer, /*greets=*/peer < topology_.rank()});
+    pending_.push_back({std::move(socket), peer, /*greets=*/Dials(peer)});
     return absl::OkStatus();
   }
 
-  // Waits for a moment, and does what can be done. True if there was anything.
-  absl::StatusOr<bool> Step() {
+  // Waits for a moment, and does what can be done.
+  absl::Status Step() {
     std::vector<pollfd> watched = {{listener_.socket.get(), POLLIN}};
     for (const Pending& p : pending_) {
       watched.push_back({p.socket.get(), static_cast<int16_t>(p.greets ? POLLOUT : POLLIN)});
     }
     if (poll(watched.data(), watched.size(), kWatchInterval / std::chrono::milliseconds(1)) <= 0) {
-      return false;
+      return absl::OkStatus();
     }
     auto next = pending_.begin();
     for (size_t i = 1; i < watched.size(); ++i, ++next) {
       if (watched[i].revents != 0) SHOAL_RETURN_IF_ERROR(Advance(*next));
     }
     pending_.remove_if([](const Pending& p) { return !p.socket.valid(); });
-    if (watched[0].revents != 0) SHOAL_RETURN_IF_ERROR(Accept());
-    return true;
+    return watched[0].revents != 0 ? Accept() : absl::OkStatus();
   }
 
   std::vector<UninheritedFd> TakeSockets() { return std::move(sockets_); }
@@ -212,32 +226,37 @@ absl::StatusOr<ControlListener> ControlListener::Open(const std::string& interfa
   return problem;
 }
 
-absl::StatusOr<std::vector<UninheritedFd>> ShakeHands(ControlListener& listener,
-                                                      std::vector<ControlAddress> addresses,
-                                                      const Topology& topology,
-                                                      const RankNames& names, Duration timeout,
-                                                      absl::FunctionRef<absl::Status()> check) {
+absl::StatusOr<std::vector<UninheritedFd>> ShakeHands(
+    ControlListener& listener, std::vector<ControlAddress> addresses, const Topology& topology,
+    const RankNames& names, Duration timeout, absl::FunctionRef<absl::Status()> check,
+    const std::function<absl::Status(absl::Status)>& on_error) {
   Handshake handshake(listener, std::move(addresses), topology, names);
-  for (const int peer : handshake.Missing()) {
-    if (peer < topology.rank()) SHOAL_RETURN_IF_ERROR(handshake.Dial(peer));
-  }
+  const auto dial = [&](bool probes) {
+    for (const int peer : handshake.Missing()) {
+      if (handshake.Dials(peer) != probes) SHOAL_RETURN_IF_ERROR(handshake.Dial(peer));
+    }
+    return absl::OkStatus();
+  };
+  absl::Status status = dial(/*probes=*/false);
   const Deadline deadline = Deadline::After(timeout);
   Deadline probe_at = Deadline::After(kProbeDelay);
-  for (std::vector<int> missing; !(missing = handshake.Missing()).empty();) {
+  Deadline check_at = Deadline::After(kWatchInterval);
+  for (std::vector<int> missing; status.ok() && !(missing = handshake.Missing()).empty();) {
     if (deadline.Expired()) {
-      return TimeoutError(names, missing, timeout, "connect",
-                          "Set GLOO_SOCKET_IFNAME to an interface that all machines can reach");
-    }
-    if (probe_at.Expired()) {
+      status = TimeoutError(names, missing, timeout, "connect", "",
+                            "Set GLOO_SOCKET_IFNAME to an interface that all machines can reach");
+    } else if (probe_at.Expired()) {
       probe_at = Deadline::Never();
-      for (const int peer : missing) {
-        if (peer > topology.rank()) SHOAL_RETURN_IF_ERROR(handshake.Dial(peer));
-      }
+      status = dial(/*probes=*/true);
+    } else if (check_at.Expired()) {
+      status = check();
+      check_at = Deadline::After(kWatchInterval);
+    } else {
+      status = handshake.Step();
     }
-    SHOAL_ASSIGN_OR_RETURN(const bool moved, handshake.Step());
-    if (!moved) SHOAL_RETURN_IF_ERROR(check());
   }
-  return handshake.TakeSockets();
+  if (status.ok()) return handshake.TakeSockets();
+  return on_error ? on_error(status) : status;
 }
 
 }  // namespace shoal::net

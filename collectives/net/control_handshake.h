@@ -11,6 +11,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -42,12 +43,12 @@ struct ControlListener {
 };
 
 // A connected socket for each rank on another machine. `addresses` has an entry for every rank. An
-// error of `check`, which is called while peers are late, ends the wait.
-absl::StatusOr<std::vector<UninheritedFd>> ShakeHands(ControlListener& listener,
-                                                      std::vector<ControlAddress> addresses,
-                                                      const Topology& topology,
-                                                      const RankNames& names, Duration timeout,
-                                                      absl::FunctionRef<absl::Status()> check);
+// error of `check`, which is called while peers are late, ends the wait. `on_error` may replace
+// any error, and runs before a connection closes.
+absl::StatusOr<std::vector<UninheritedFd>> ShakeHands(
+    ControlListener& listener, std::vector<ControlAddress> addresses, const Topology& topology,
+    const RankNames& names, Duration timeout, absl::FunctionRef<absl::Status()> check,
+    const std::function<absl::Status(absl::Status)>& on_error = nullptr);
 
 }  // namespace shoal::net
 

@@ -325,6 +325,27 @@ TEST_P(CommunicatorTest, MessagesAreWholeEitherSideOfEveryThreshold) {
   });
 }
 
+TEST_P(CommunicatorTest, SendOfAModestSizeEndsBeforeABarrierAndALargerOneBeforeALaterTag) {
+  if (GetParam().size() == 1) return;
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    const std::vector<int> modest = Sequence(25'000, 1);
+    const std::vector<int> large = Sequence(300'000, 2);
+    if (r.rank == 0) ASSERT_OK(r.Send(modest, r.size - 1));
+    ASSERT_OK(r.Run(Barrier()));
+    if (r.rank == 0) {
+      ASSERT_OK(r.Send(large, r.size - 1, 1));
+      ASSERT_OK(r.Send({}, r.size - 1, 2));
+    }
+    if (!r.last()) return;
+    ASSERT_OK(r.Receive({}, 0, 2));
+    for (const int tag : {1, 0}) {
+      std::vector<int> got((tag == 1 ? large : modest).size());
+      ASSERT_OK(r.Receive(got, 0, tag));
+      EXPECT_TRUE(got == (tag == 1 ? large : modest));
+    }
+  });
+}
+
 TEST_P(CommunicatorTest, AnswersAndRunsOfMessagesAreWhole) {
   OnEveryRank(GetParam(), [](const Rank& r) {
     const int peer = r.rank ^ 1;

@@ -1,5 +1,6 @@
 """Groups that span hosts, over torch's own Gloo. A placement lists each rank's host."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from faults import wait_until
 from hosts import Hosts, bytes_sent
 from ranks import join, run_processes
 from torch.distributed import ReduceOp
@@ -363,6 +365,34 @@ def test_idle_groups_share_gloos_thread_and_sleep():
         return share
 
     assert max(run_across((0, 1), body)) < 0.04
+
+
+@pytest.mark.parametrize("ending", ["destroy", "abort"])
+def test_gloo_closes_with_the_group(ending, tmp_path):
+    def gloo_threads():
+        names = ""
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):
+                names += (task / "comm").read_text()
+        return names.count("gloo")
+
+    def body(rank):
+        os.environ.update(SHOAL_ROUTE="gloo", GLOO_SOCKET_IFNAME="lo", TORCH_GLOO_LAZY_INIT="1")
+        join(tmp_path / "store", rank, 2)
+        dist.all_reduce(x := torch.ones(4 << 20))
+        assert gloo_threads() > 0
+        dist.barrier()
+        if ending == "destroy":
+            dist.destroy_process_group()
+        else:
+            if rank == 0:
+                threading.Timer(0.05, dist.group.WORLD.abort).start()
+            with pytest.raises(dist.DistBackendError):
+                while True:
+                    dist.all_reduce(x)
+        wait_until(lambda: gloo_threads() == 0)
+
+    run_processes(2, body)
 
 
 def test_a_death_is_heard_while_a_neighbour_is_still_busy(tmp_path):

@@ -41,7 +41,7 @@ TEST(Layout, BelongsToTheProtocolVersion) {
       layout.RingStateAt(1, 2), " ", layout.RingAt(1, 2), " ", layout.total_bytes(),
       "\ncounts: ", kOperationCount, " ", kDTypeCount, " ", kReduceOpCount, " ",
       static_cast<int>(Frame::Type::kArrived), " ", kEagerBytes);
-  EXPECT_EQ(text, R"(protocol 5
+  EXPECT_EQ(text, R"(protocol 6
 GroupHeader 384: step_events@128
 RankHeader 7552: left@16 cpu@20 exit_notice@24 message_event@128 failure_size@256 failure@260
 Slot 1048960: head@8 factor@64 extents@128 data@384
@@ -51,7 +51,7 @@ RingState 256: frames_read@128 bytes_read@136
 Frame 32: bytes@8 id@16 type@24 dtype@25 length@26 sequence@28
 ControlAddress 56: size@16 storage@24
 3 ranks: 4751744 3698560 6852608 11063296
-counts: 11 21 9 9 65536)");
+counts: 11 21 9 10 65536)");
 }
 
 TEST(Failure, SurvivesAnnotationAndTheWire) {

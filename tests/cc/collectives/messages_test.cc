@@ -85,11 +85,45 @@ TEST_P(MessagesTest, SmallSendsEndUpToTheBudgetAndAgainOnceThereIsRoom) {
 TEST_P(MessagesTest, RanksThatWaitInSendsToEachOtherMayExceedTheBudget) {
   RunPlacing(GetParam(), [](ProcessGroup& group) {
     std::vector<char> message(MessageMatcher::kBudgetBytes + kMiB, group.rank());
-    ASSERT_OK(group.Send(message, 1 - group.rank()).Wait());
-    ASSERT_OK(group.Run(Barrier()));
-    ASSERT_OK(group.Receive(message, 1 - group.rank()).Wait());
-    EXPECT_EQ(std::ranges::count(message, 1 - group.rank()), message.size());
+    std::vector<char> got(message.size());
+    const int peer = 1 - group.rank();
+    for (const bool waits : {true, group.rank() == 0}) {
+      const Work send = group.Send(message, peer);
+      if (waits) ASSERT_OK(send.Wait());
+      // What is in the heap now leaves the small ones their own budget.
+      for (int i = 0; i < 3; ++i) {
+        ASSERT_OK(group.Send({}, peer, 1).Wait());
+        std::this_thread::sleep_for(milliseconds(5));
+      }
+      ASSERT_OK(group.Run(Barrier()));
+      ASSERT_OK(group.Receive(got, peer).Wait());
+      for (int i = 0; i < 3; ++i) ASSERT_OK(group.Receive({}, peer, 1).Wait());
+      ASSERT_OK(send.Wait());
+    }
+    EXPECT_EQ(std::ranges::count(got, peer), got.size());
   });
+}
+
+TEST_P(MessagesTest, SendsThatAreOnlyPolledKeepToTheBudgetAndSleep) {
+  for (const size_t bytes : {kEagerBytes, 8 * kMiB}) {
+    RunPlacing(GetParam(), [bytes](ProcessGroup& group) {
+      std::vector<char> message(bytes);
+      std::vector<char> got(bytes);
+      std::vector<Work> sends;
+      const size_t before = HeapBytes();
+      for (size_t i = 0; i < 160 * kMiB / bytes; ++i) {
+        sends.emplace_back(group.Send(message, 1 - group.rank())).done();
+      }
+      std::this_thread::sleep_for(milliseconds(500));
+      const double start = CpuSeconds();
+      std::this_thread::sleep_for(milliseconds(300));
+      EXPECT_LT(CpuSeconds() - start, 0.12);
+      EXPECT_LT(HeapBytes(), before + MessageMatcher::kBudgetBytes + 8 * kMiB);
+      for (size_t i = 0; i < sends.size(); ++i)
+        ASSERT_OK(group.Receive(got, 1 - group.rank()).Wait());
+      for (const Work& send : sends) ASSERT_OK(send.Wait());
+    });
+  }
 }
 
 // Ten times as many take a hundred times as long if each is looked for in a list.
