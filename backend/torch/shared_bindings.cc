@@ -309,11 +309,6 @@ void BindMemory(py::module_& module) {
   module.def("send_tensor", &SendTensor);
   module.def("receive_tensor", &ReceiveTensor);
   module.def("awaits_receiver", [](const std::string& ticket) { return AwaitsImport(ticket); });
-  module.def("await_receivers", [](double seconds) {
-    const absl::Status status = WithoutGil([&] { return AwaitImports(AfterSeconds(seconds)); });
-    if (!absl::IsDeadlineExceeded(status)) Check(status);
-    return status.ok();
-  });
   module.def("empty_cache", [] {
     QueuedCopies::Get().ReleaseFinished();
     WithoutGil([] {
