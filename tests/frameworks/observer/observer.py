@@ -23,8 +23,10 @@ def load():
     unread = weakref.WeakSet()
 
     def observed_register_backend(group, device, kind, backend=None):
-        package = type(backend).__module__.partition(".")[0]
-        _write(backend="shoal" if package == "shoal" else type(backend).__name__)
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each backend.
+        made = type(getattr(backend, "wrapped_pg", backend))
+        package = made.__module__.partition(".")[0]
+        _write(backend="shoal" if package == "shoal" else made.__name__)
         if package == "shoal":
             unread.add(group)
         register_backend(group, device, kind, backend)
