@@ -176,8 +176,7 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
     sequencer_.Help(completion);  // A thread that runs a task can't leave it when time is up.
   }
   while (!completion.done()) {
-    const absl::Status status =
-        completion.Await(std::min(deadline, Deadline::After(kWatchInterval)));
+    absl::Status status = completion.Await(std::min(deadline, Deadline::After(kWatchInterval)));
     if (absl::IsCancelled(status)) {
       // The caller is about to take its buffers back, so the work must end first.
       Abort(status);

@@ -108,7 +108,7 @@ absl::Status Rendezvous::PollUntilComplete() {
     const bool thorough = long_wait.Expired();
     // Looked for before the poll, which then finds whatever that rank wrote before it went.
     std::optional<int> dead = thorough ? FindDeadRank() : std::nullopt;
-    const absl::StatusOr<bool> complete = Poll(thorough);
+    absl::StatusOr<bool> complete = Poll(thorough);
     // A store that fails has often died with its host.
     if (!complete.ok())
       dead = absl::IsUnavailable(complete.status()) ? FindDeadRank() : std::nullopt;
