@@ -79,17 +79,20 @@ class PythonNccl final : public TorchNccl {
 using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
 
 c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::Store>& store,
-                                               int rank, int size, c10d::Backend::Options* options,
+                                               int rank, int size,
+                                               std::chrono::milliseconds timeout,
+                                               const std::vector<uint64_t>& global_ranks,
                                                bool has_nccl,
                                                c10d::Backend::Options* nccl_options) {
   PassLazyViewsThrough();
+  auto options = c10::make_intrusive<TorchBackend::OwnOptions>("shoal", timeout);
+  options->global_ranks_in_group = global_ranks;
   std::shared_ptr<TorchNccl> nccl;
   if (has_nccl) {
     nccl = std::make_shared<PythonNccl>(OptionsPtr::unsafe_reclaim_from_nonowning(nccl_options));
   }
-  return TorchBackend::Create({store, rank, size,
-                               OptionsPtr::unsafe_reclaim_from_nonowning(options), std::move(nccl),
-                               /*as_gloo=*/false});
+  return TorchBackend::Create(
+      {store, rank, size, std::move(options), std::move(nccl), /*as_gloo=*/false});
 }
 
 c10::intrusive_ptr<TorchBackend> StandInForGloo(const c10::intrusive_ptr<c10d::Store>& store,
@@ -113,7 +116,6 @@ py::object ApparentClassOf(const TorchBackend& backend) {
 void BindBackend(py::module_& module) {
   using Options = TorchBackend::OwnOptions;
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
-      .def(py::init([] { return c10::make_intrusive<Options>("shoal"); }))
       .def("__deepcopy__", [](const Options& options, const py::dict& /*memo*/) {
         return c10::make_intrusive<Options>(options);
       });

@@ -61,7 +61,9 @@ void MessageMatcher::BreakCycle(int origin, uint64_t round) {
   if (visit.source != origin)
     Reply(visit.source, {.tag = origin, .bytes = round, .type = Frame::Type::kCycle});
   if (found == peer.incoming.end() || found->second.accepted) return;
-  if (round % 2 == 1 || large_bytes_ == 0 || Fits(found->second)) Accept(found->second);
+  Incoming& message = found->second;
+  const bool first_large = message.envelope.bytes > kEagerBytes && large_bytes_ == 0;
+  if (round % 2 == 1 || first_large || Fits(message)) Accept(message);
 }
 
 // Programs lean on a send of a modest size ending without its receive, as it does in a ring or in a

@@ -1,5 +1,6 @@
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -15,16 +16,14 @@ class FileStore(c10d.Store):
     @property
     def path(self) -> str: ...
 
-class Options(c10d.Backend.Options):
-    def __init__(self) -> None: ...
-
 class Backend(c10d.Backend):
     @staticmethod
     def create(
         store: c10d.Store,
         rank: int,
         size: int,
-        options: c10d.Backend.Options,
+        timeout: timedelta,
+        global_ranks: list[int],
         has_nccl: bool,
         nccl_options: object,
         /,

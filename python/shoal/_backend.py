@@ -52,15 +52,17 @@ class _Devices(Sequence[str]):
 
 
 def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
-    own: Any = _C.Options()
     # Torch hands the timeout over as a float32 of seconds.
-    own._timeout = timedelta(milliseconds=round(group.timeout / timedelta(milliseconds=1)))
-    own.global_ranks_in_group = group.global_ranks_in_group
-    own.group_name = group.group_id
+    timeout = timedelta(milliseconds=round(group.timeout / timedelta(milliseconds=1)))
     has_nccl = dist.is_nccl_available()
-    for_nccl = options if has_nccl and isinstance(options, dist.ProcessGroupNCCL.Options) else None
     return _C.Backend.create(
-        group.store, group.group_rank, group.group_size, own, has_nccl, for_nccl
+        group.store,
+        group.group_rank,
+        group.group_size,
+        timeout,
+        group.global_ranks_in_group,
+        has_nccl,
+        options if has_nccl and isinstance(options, dist.ProcessGroupNCCL.Options) else None,
     )
 
 

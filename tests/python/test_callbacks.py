@@ -1,5 +1,6 @@
 """Futures' callbacks run in one order on every rank, however long each takes."""
 
+import signal
 import threading
 import time
 import weakref
@@ -235,6 +236,7 @@ def test_ctrl_c_ends_a_wait_for_a_future():
         if rank == 1:
             return flags.wait(0)
         future = start().get_future().then(lambda done: done.value())
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         when_blocked(press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             future.wait()

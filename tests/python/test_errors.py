@@ -26,6 +26,7 @@ WAITS = {
 
 
 def interrupt(group):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     when_blocked(press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         dist.recv(torch.ones(1), 1, group=group)
