@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from shoal import FileStore
+from shoal import FileStore, GroupError
 
 __all__ = ["RankError", "spawn"]
 
@@ -46,6 +46,7 @@ class _Failure(NamedTuple):
     when: float
     rank: int
     details: str
+    dead_ranks: tuple[int, ...] = ()  # Those whose death it reports.
 
 
 def spawn(
@@ -118,6 +119,11 @@ def _collect(
             else:
                 results[rank] = outcome
     if failures:
+        # Peers hear of a death before the kernel has freed the process and told its parent.
+        for rank in running.intersection(min(failures).dead_ranks):
+            outcome = _read_outcome(rank, processes[rank], pipes[rank])
+            if isinstance(outcome, _Failure):
+                failures.append(outcome)
         first = min(failures)
         raise RankError(first.rank, first.details)
     return [results[rank] for rank in range(len(processes))]
@@ -176,10 +182,10 @@ def _run_rank(
         outcome = pickle.dumps(fn(rank, *args))
         if dist.is_initialized():
             dist.destroy_process_group()
-    except BaseException:
-        outcome = pickle.dumps(
-            _Failure(time.monotonic(), rank, f"raised:\n{traceback.format_exc()}")
-        )
+    except BaseException as error:
+        dead = tuple(error.ranks) if isinstance(error, GroupError) and error.kind == "died" else ()
+        details = f"raised:\n{traceback.format_exc()}"
+        outcome = pickle.dumps(_Failure(time.monotonic(), rank, details, dead))
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)
