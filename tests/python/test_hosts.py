@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from faults import wait_until
+from faults import Flags, wait_until
 from hosts import Hosts, bytes_sent
 from ranks import join, run_processes
 from torch.distributed import ReduceOp
@@ -28,6 +28,13 @@ ONE_ALONE = (0, 1, 0, 2, 1)
 ALL_ALONE = (0, 1, 2)
 # Beyond the first message, and then beyond the pipeline's three blocks.
 COUNTS = (0, 1, 1001, 70_001, 900_001)
+
+
+def meet(flags):
+    """A barrier that every rank has left on return. A failure that follows can't end it on any."""
+    dist.barrier()
+    flags.set(dist.get_rank())
+    flags.wait(*range(dist.get_world_size()))
 
 
 def run_across(placement, body, killed=(), **options):
@@ -224,6 +231,7 @@ def test_disagreement_shows_every_call_and_writes_nothing(count):
 @pytest.mark.parametrize("victim", [1, 4, 3], ids=["leader", "follower", "alone"])
 @pytest.mark.parametrize("doing", ["between calls", "in a call", "awaited by recv"])
 def test_a_death_is_named_on_every_host(victim, doing, tmp_path):
+    flags = Flags()
     death = tmp_path / "death"
 
     def die(*_):
@@ -232,7 +240,7 @@ def test_a_death_is_named_on_every_host(victim, doing, tmp_path):
 
     def body(rank, _hosts):
         x = torch.zeros(2 << 20)
-        dist.barrier()
+        meet(flags)
         if rank == victim:
             time.sleep(0.1)
             if doing != "in a call":
@@ -247,8 +255,10 @@ def test_a_death_is_named_on_every_host(victim, doing, tmp_path):
 
 
 def test_a_forked_worker_does_not_hide_a_death(tmp_path):
+    flags = Flags()
+
     def body(rank, _hosts):
-        dist.barrier()
+        meet(flags)
         if rank == 1:
             if os.fork() != 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -266,8 +276,10 @@ def test_a_forked_worker_does_not_hide_a_death(tmp_path):
 
 
 def test_a_child_program_does_not_hide_a_death(tmp_path):
+    flags = Flags()
+
     def body(rank, _hosts):
-        dist.barrier()
+        meet(flags)
         if rank == 1:
             os.system("sleep 9 >/dev/null 2>&1 &")
             (tmp_path / "death").write_text(str(time.monotonic()))
@@ -369,6 +381,8 @@ def test_idle_groups_share_gloos_thread_and_sleep():
 
 @pytest.mark.parametrize("ending", ["destroy", "abort"])
 def test_gloo_closes_with_the_group(ending, tmp_path):
+    flags = Flags()
+
     def gloo_threads():
         names = ""
         for task in Path("/proc/self/task").iterdir():
@@ -381,7 +395,7 @@ def test_gloo_closes_with_the_group(ending, tmp_path):
         join(tmp_path / "store", rank, 2)
         dist.all_reduce(x := torch.ones(4 << 20))
         assert gloo_threads() > 0
-        dist.barrier()
+        meet(flags)
         if ending == "destroy":
             dist.destroy_process_group()
         else:
@@ -396,8 +410,10 @@ def test_gloo_closes_with_the_group(ending, tmp_path):
 
 
 def test_a_death_is_heard_while_a_neighbour_is_still_busy(tmp_path):
+    flags = Flags()
+
     def body(rank, _hosts):
-        dist.barrier()
+        meet(flags)
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         while rank == 0 and not (tmp_path / "heard").exists():
@@ -514,9 +530,11 @@ def test_ddp_and_fsdp2_train_under_torchrun():
 @pytest.mark.parametrize("count", [8, 900_000])
 @pytest.mark.parametrize("operation", ["all_reduce", "all_to_all"])
 def test_shared_outputs_that_overlap_fail_every_host_and_change_nothing(operation, count):
+    flags = Flags()
+
     def body(rank, _):
         both = shoal.shared_tensor(2 * count).fill_(1)
-        dist.barrier()
+        meet(flags)
         with pytest.raises(dist.DistBackendError, match="would overlap"):
             if operation == "all_reduce":
                 dist.all_reduce(both[count // 2 * (rank == 1) :][:count])
