@@ -117,7 +117,7 @@ def check_any_mix_of_placements(rank):
         assert torch.equal(common, pattern * RANKS)
 
         output = shoal.shared_tensor(RANKS * count, torch.int64)
-        dist.all_gather_single(output, pattern + rank)
+        dist.all_gather_into_tensor(output, pattern + rank)
         dist.barrier()
         assert torch.equal(output, torch.cat([pattern, pattern + 1, pattern + 2]))
 

@@ -38,7 +38,7 @@ def test_stats_show_the_route(private_ranks, route):
         inputs = torch.arange(RANKS * COUNT).view(RANKS, COUNT)
         tensor = empty(COUNT, dtype=torch.int64).copy_(inputs[rank])
         whole, listed = (empty(RANKS, COUNT, dtype=torch.int64).zero_() for _ in range(2))
-        dist.all_gather_single(whole.view(-1), tensor)
+        dist.all_gather_into_tensor(whole.view(-1), tensor)
         dist.all_gather(list(listed), tensor)
         dist.all_reduce(tensor)
         assert torch.equal(whole, inputs) and torch.equal(listed, inputs)
@@ -66,9 +66,9 @@ def test_no_rank_writes_a_common_tensor_after_another_has_returned(machines, tmp
                 partial(dist.reduce, common[0], machines.rindex("a")),
                 partial(dist.all_reduce, common[0]),
                 partial(dist.broadcast, common[0], 0),
-                partial(dist.all_gather_single, common.view(-1), mine),
+                partial(dist.all_gather_into_tensor, common.view(-1), mine),
                 partial(dist.all_gather, list(common), mine),
-                partial(dist.reduce_scatter_single, common[rank], common.view(-1)),
+                partial(dist.reduce_scatter_tensor, common[rank], common.view(-1)),
             ]
             for mark, call in enumerate(calls * 8):
                 dist.barrier()
