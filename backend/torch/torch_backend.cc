@@ -43,7 +43,6 @@ c10::intrusive_ptr<TorchBackend> TorchBackend::Create(Setup setup) {
       {.timeout = ToDuration(options.timeout),
        .global_ranks = global_ranks,
        .network = setup.one_machine_only ? nullptr : ConnectTorchGloo});
-  if (setup.as_gloo && absl::IsUnimplemented(joined.status())) return nullptr;
   ThrowIfGroupError(joined.status());
   std::shared_ptr<ProcessGroup> group = *std::move(joined);
   LeaveAtExit(group);

@@ -52,11 +52,10 @@ class TorchBackend final : public c10d::Backend {
     c10::intrusive_ptr<Options> options;  // With the timeout and the global ranks.
     std::shared_ptr<TorchNccl> nccl;      // Null if CUDA tensors must go through the host.
     bool as_gloo;                         // Whether to stand in for Gloo.
-    bool one_machine_only = false;
+    bool one_machine_only = false;        // Whether to fail if the ranks are on several.
   };
 
-  // Returns when all ranks have joined. Call it without the GIL. A stand-in for Gloo is null, on
-  // every rank, if the ranks are on several machines and any has `one_machine_only`.
+  // Returns when all ranks have joined. Call it without the GIL.
   static c10::intrusive_ptr<TorchBackend> Create(Setup setup);
 
   // Whether `backend` is Shoal's, or is the wrapper that TORCH_DISTRIBUTED_DEBUG puts around one.

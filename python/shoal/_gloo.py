@@ -33,9 +33,15 @@ def stand_in(
         options._timeout = timeout
         options.global_ranks_in_group = _global_ranks_of_new_group(size)
     # Between machines, only Gloo itself can use devices that the program has chosen.
-    backend = _C.Backend.stand_in_for_gloo(store, rank, size, options, bool(options._devices))
-    if backend is not None:
-        _announce(rank)
+    one_machine_only = bool(options._devices)
+    try:
+        backend = _C.Backend.stand_in_for_gloo(store, rank, size, options, one_machine_only)
+    except dist.DistBackendError as error:
+        # A join fails on every rank, but not with the same error on each.
+        if one_machine_only and getattr(error, "kind", None) != "timeout":
+            return None
+        raise
+    _announce(rank)
     return backend
 
 
