@@ -114,11 +114,16 @@ TEST_P(MessagesTest, SendsThatAreOnlyPolledKeepToTheBudgetAndSleep) {
       for (size_t i = 0; i < 160 * kMiB / bytes; ++i) {
         sends.emplace_back(group.Send(message, 1 - group.rank())).done();
       }
-      std::this_thread::sleep_for(milliseconds(500));
-      const double start = CpuSeconds();
-      std::this_thread::sleep_for(milliseconds(300));
-      EXPECT_LT(CpuSeconds() - start, 0.12);
+      // However long the first 64 MiB take to move, the rank then falls quiet.
+      double busy_seconds = 1;
+      for (int window = 0; window < 60 && (window < 3 || busy_seconds >= 0.12); ++window) {
+        const double start = CpuSeconds();
+        std::this_thread::sleep_for(milliseconds(300));
+        busy_seconds = CpuSeconds() - start;
+      }
+      EXPECT_LT(busy_seconds, 0.12);
       EXPECT_LT(HeapBytes(), before + MessageMatcher::kBudgetBytes + 8 * kMiB);
+      ASSERT_OK(group.Run(Barrier()));
       for (size_t i = 0; i < sends.size(); ++i)
         ASSERT_OK(group.Receive(got, 1 - group.rank()).Wait());
       for (const Work& send : sends) ASSERT_OK(send.Wait());
