@@ -272,10 +272,26 @@ shoal_torch_library(
     deps = [
         ":cuda_streams",
         ":errors",
-        ":stores",
+        ":own_routes",
         ":torch_work",
         "//allocator",
         "//allocator:block",
+        "//backend:process_group",
+        "//stream:event",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
+    name = "own_routes",
+    srcs = ["own_routes.cc"],
+    hdrs = ["own_routes.h"],
+    deps = [
+        ":cuda_streams",
+        ":errors",
+        ":gpu_call",
+        ":stores",
+        ":torch_work",
         "//backend:process_group",
         "//backend/cuda:cuda_engine",
         "//backend/cuda:directory",
@@ -285,6 +301,12 @@ shoal_torch_library(
         "//stream:event",
         "@absl",
     ],
+)
+
+shoal_torch_library(
+    name = "gpu_call",
+    hdrs = ["gpu_call.h"],
+    deps = ["//backend:process_group"],
 )
 
 shoal_torch_library(

@@ -1,0 +1,33 @@
+#ifndef SHOAL_BACKEND_TORCH_GPU_CALL_H_
+#define SHOAL_BACKEND_TORCH_GPU_CALL_H_
+
+#include <cstdint>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "backend/process_group.h"
+
+namespace shoal::torch_adapter {
+
+// What decides the route of one of torch's calls. The tensors are the caller's.
+struct GpuCall {
+  c10d::OpType type;
+  Operation operation;
+  c10::Device device;
+  at::TensorList inputs;
+  at::TensorList outputs;
+  ReduceOp op = ReduceOp::kSum;
+  std::optional<int> peer;  // For a message.
+
+  uint64_t bytes() const {
+    uint64_t sum = 0;
+    for (const at::Tensor& tensor : inputs.empty() ? outputs : inputs) {
+      if (tensor.defined()) sum += tensor.numel() * tensor.element_size();
+    }
+    return sum;
+  }
+};
+
+}  // namespace shoal::torch_adapter
+
+#endif  // SHOAL_BACKEND_TORCH_GPU_CALL_H_
