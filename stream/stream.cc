@@ -65,6 +65,8 @@ Stream ExchangeCurrentStream(Stream stream) {
   return std::exchange(current, std::move(stream));
 }
 
+constinit std::atomic<bool> stream_internal::ever_exchanged{false};
+
 std::optional<Event> stream_internal::FindPendingWork() {
   Event event = CurrentStream().Record();
   if (Succeeded(event)) return std::nullopt;

@@ -84,8 +84,8 @@ class [[nodiscard]] StreamGuard {
 namespace stream_internal {
 
 // Spares other programs the look at a thread's current stream. A thread need see only its own
-// store.
-inline constinit std::atomic<bool> ever_exchanged{false};
+// store. It is not inline, or each shared library would have its own.
+extern constinit std::atomic<bool> ever_exchanged;
 
 std::optional<Event> FindPendingWork();
 
