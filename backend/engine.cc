@@ -89,7 +89,8 @@ absl::Status Engine::RunBatch(const Batch& batch, const std::optional<Event>& ea
     return DestroyedError();
   }
   bool refused = false;
-  absl::Status status = earlier_work ? AwaitEvent(*earlier_work) : absl::OkStatus();
+  absl::Status status =
+      earlier_work ? AwaitEvent(*earlier_work, context_->timeout()) : absl::OkStatus();
   if (status.ok()) {
     status = batch([&](const Collective& collective) {
       absl::Status result = RunCollective(collective);
@@ -106,7 +107,9 @@ absl::Status Engine::RunCollective(const Collective& collective) {
   const uint64_t number = context_->BeginCall();
   const Call call(collective, context_->rank(), context_->size(),
                   collective.timeout.value_or(context_->timeout()));
-  const absl::StatusOr<Route> route = communicator_->Run(call);
+  const absl::StatusOr<Route> route = collective.device_runner == nullptr
+                                          ? communicator_->Run(call)
+                                          : collective.device_runner->Run(call, *communicator_);
   if (route.ok()) [[likely]] {
     traffic_.Count(collective.operation, *route, call.passed_bytes());
     return absl::OkStatus();
@@ -126,8 +129,8 @@ absl::Status Engine::RunCollective(const Collective& collective) {
   return status;
 }
 
-[[gnu::noinline]] absl::Status Engine::AwaitEvent(const Event& event) {
-  const Deadline deadline = Deadline::After(context_->timeout());
+[[gnu::noinline]] absl::Status Engine::AwaitEvent(const Event& event, Duration timeout) {
+  const Deadline deadline = Deadline::After(timeout);
   while (true) {
     const absl::Status status =
         event.Synchronize(std::min(deadline, Deadline::After(kWatchInterval)));
@@ -143,12 +146,12 @@ absl::Status Engine::RunCollective(const Collective& collective) {
 Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag, bool allow_shorter) {
   absl::Status status = CheckTransfer(operation, buffer, peer, context_->size());
   if (const std::optional<Event> earlier = PendingWork(); earlier && status.ok()) {
-    status = AwaitEvent(*earlier);
+    status = AwaitEvent(*earlier, context_->timeout());
   }
   if (!status.ok()) return Work::Finished(Annotate(NameOf(operation), status));
 
   if (operation == Operation::kSend && messages_->TrySend(buffer, peer, tag)) {
-    traffic_.Count(operation, Route::kStaged, buffer.bytes());
+    if (tag != kLabelTag) traffic_.Count(operation, Route::kStaged, buffer.bytes());
     return {weak_from_this(), succeeded_, succeeded_.get()};
   }
   const auto transfer = std::make_shared<Transfer>(operation, buffer, peer, tag, allow_shorter);
@@ -156,7 +159,8 @@ Work Engine::Post(Operation operation, Buffer buffer, int peer, int64_t tag, boo
     return Work::Finished(Annotate(NameOf(operation), DestroyedError()));
   const Topology& topology = context_->topology();
   const bool local = peer == kAnySource ? topology.machines() == 1 : topology.IsNeighbour(peer);
-  traffic_.Count(operation, local ? Route::kStaged : Route::kGloo, buffer.bytes());
+  if (tag != kLabelTag)
+    traffic_.Count(operation, local ? Route::kStaged : Route::kGloo, buffer.bytes());
   Work work(weak_from_this(), transfer, transfer.get());
   if (auto block = transfer->done() ? nullptr : Retain(buffer.data)) {
     work.ReleaseWhenDone([block = std::move(block)] {});

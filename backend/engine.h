@@ -28,6 +28,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
  public:
   using Runner = absl::FunctionRef<absl::Status(const Collective&)>;
 
+  // For messages that only describe one on a GPU. It is no user's tag, and is not counted.
+  static constexpr int64_t kLabelTag = int64_t{2} << 32;
+
   explicit Engine(Joined joined);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -36,7 +39,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   ~Engine() { sequencer_.Stop(); }
 
   GroupContext& context() const { return *context_; }
-  const TrafficCounter& traffic() const { return traffic_; }
+  TrafficCounter& traffic() { return traffic_; }
   const CallbackQueue& callbacks() const { return callbacks_; }
   Sequencer& sequencer() { return sequencer_; }
 
@@ -47,6 +50,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // OK once `completion` is done, helping it along if it can. An interrupt fails the group.
   absl::Status Await(Completion& completion, Transfer* transfer, Duration timeout);
+
+  // Waits for a stream's earlier work, and returns its failure. Also ends if the group fails.
+  absl::Status AwaitEvent(const Event& event, Duration timeout);
 
   // Says that somebody wants `transfer` soon, though no thread waits for it.
   void Hurry(const Transfer& transfer) { messages_->Hurry(transfer); }
@@ -67,7 +73,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   absl::Status RunCollective(const Collective& collective);
   absl::Status Explain(const Call& call, uint64_t number, const absl::Status& error);
 
-  absl::Status AwaitEvent(const Event& event);
   absl::Status FinishTransfers(Deadline deadline);
 
   const std::unique_ptr<GroupContext> context_;

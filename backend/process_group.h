@@ -114,6 +114,7 @@ class ProcessGroup {
 
   // Also for them. Not for a forked child.
   GroupContext& context() const;
+  Engine& engine() const { return *engine_; }
 
   // What the group's failures call it from now on.
   void SetDescription(absl::string_view description);

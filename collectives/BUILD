@@ -118,3 +118,15 @@ shoal_library(
     hdrs = ["topology.h"],
     deps = ["@absl"],
 )
+
+shoal_library(
+    name = "device_communicator",
+    hdrs = ["device_communicator.h"],
+    deps = [
+        ":call",
+        ":communicator",
+        ":message",
+        "//stream",
+        "@absl",
+    ],
+)

@@ -19,6 +19,8 @@
 
 namespace shoal {
 
+class DeviceRunner;
+
 // One rank's arguments. Make one with the functions below.
 struct Collective {
   Operation operation = Operation::kBarrier;
@@ -38,6 +40,10 @@ struct Collective {
   // Also for them: copies the output on to memory that peers may have passed too. It runs once the
   // output is complete, and no rank of this machine returns before it has.
   const std::function<void()>* copy_out = nullptr;
+
+  // And for buffers in a GPU's memory: what the group runs in its Communicator's place. That may
+  // make any number of calls on the host, and all of them are numbered and counted as this one.
+  DeviceRunner* device_runner = nullptr;
 };
 
 // Every rank gets the reduction of all inputs.

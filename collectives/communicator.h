@@ -22,6 +22,16 @@ class Communicator {
   virtual void Disconnect() {}
 };
 
+// Runs a collective whose buffers are on a GPU, with the same rules for errors. It returns when
+// the call is queued there, and has the group's Communicator to itself until then.
+class DeviceRunner {
+ public:
+  virtual absl::StatusOr<Route> Run(const Call& call, Communicator& host) = 0;
+
+ protected:
+  ~DeviceRunner() = default;
+};
+
 }  // namespace shoal
 
 #endif  // SHOAL_COLLECTIVES_COMMUNICATOR_H_

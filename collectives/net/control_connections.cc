@@ -96,6 +96,16 @@ bool ControlConnections::Receive(int peer, std::string& packet) {
   return true;
 }
 
+void ControlConnections::SendReport(int peer, absl::string_view report) {
+  const std::lock_guard lock(mutex_);
+  Queue(peers_[peer], PacketType::kReport, report);
+}
+
+std::vector<std::pair<int, std::string>> ControlConnections::TakeReports() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(reports_, {});
+}
+
 void ControlConnections::SetListener(std::function<void()> listener) {
   const std::lock_guard lock(mutex_);
   listener_ = std::move(listener);
@@ -188,6 +198,11 @@ void ControlConnections::Read(int peer) {
   for (absl::string_view next = rest; DecodePrefix(next, type, body); rest = next) {
     if (type == PacketType::kFrame) {
       Inject(peer, std::exchange(body, {}));
+      continue;
+    }
+    if (type == PacketType::kReport) {
+      const std::lock_guard lock(mutex_);
+      reports_.emplace_back(peer, std::exchange(body, {}));
       continue;
     }
     const int on = 1;  // The peer waits for the acknowledgement before it closes.

@@ -10,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -51,6 +52,10 @@ class ControlConnections {
   void Inject(int peer, std::string packet);
   bool Receive(int peer, std::string& packet);
 
+  // Reports of calls on GPUs, apart from those packets. Each is taken once, with its sender.
+  void SendReport(int peer, absl::string_view report);
+  std::vector<std::pair<int, std::string>> TakeReports();
+
   // `listener` is called, under a lock, whenever there are new packets to receive.
   void SetListener(std::function<void()> listener);
 
@@ -60,7 +65,7 @@ class ControlConnections {
   bool Wait(Request& request);
 
  private:
-  enum class PacketType : uint8_t { kGoodbye, kFrame };
+  enum class PacketType : uint8_t { kGoodbye, kFrame, kReport };
 
   struct Peer {
     UninheritedFd socket;
@@ -88,6 +93,7 @@ class ControlConnections {
   mutable std::mutex mutex_;
   std::vector<Peer> peers_;
   std::function<void()> listener_;
+  std::vector<std::pair<int, std::string>> reports_;
   bool said_goodbye_ = false;
   Request* awaited_ = nullptr;
   bool new_wait_ = false;  // Since the thread's last tick.
