@@ -21,7 +21,7 @@ namespace {
 using Handle = CallbackQueue::Handle;
 using Order = CallbackQueue::Order;
 
-// A thread with nothing registered for this long exits, so that none outstays the group it served.
+// A thread exits when its queue has had nothing registered for this long, or has been destroyed.
 constexpr Duration kIdleLife = std::chrono::seconds(1);
 
 // The callbacks that one running callback has registered, or those of no callback.
@@ -85,21 +85,31 @@ struct CallbackQueue::State {
   int threads = 0;
   int64_t not_started = 0;
   bool private_to_a_thread = false;
+  bool abandoned = false;  // Its owner is gone.
 };
 
 namespace {
+
+// Needs the mutex.
+void Abandon(CallbackQueue::State& queue) {
+  queue.abandoned = true;
+  queue.changed.notify_all();
+}
 
 void ServeQueue(const std::shared_ptr<CallbackQueue::State>& queue) {
   auto& all = PerProcess<AllQueues>();
   Running current = {.queue = queue};
   std::unique_lock lock(all.mutex);
   const auto can_start = [&] { return !all.stopped && queue->Startable() != nullptr; };
+  const auto unneeded = [&] { return queue->abandoned && queue->not_started == 0; };
   while (true) {
-    if (!queue->changed.wait_for(lock, kIdleLife, can_start)) {
+    queue->changed.wait_for(lock, kIdleLife, [&] { return can_start() || unneeded(); });
+    if (!can_start()) {
       if (queue->not_started > 0 && !all.stopped) continue;
       // The threads that stay are enough for the callbacks that are running.
       --queue->threads;
       all.served.erase(std::ranges::find(all.served, queue.get()));
+      if (current.for_other_queues != nullptr) Abandon(*current.for_other_queues);
       return;
     }
     std::deque<Handle>& list = *queue->Startable();
@@ -164,6 +174,12 @@ absl::StatusOr<Handle> RegisterAt(const Destination& at, Order order) {
 }  // namespace
 
 CallbackQueue::CallbackQueue() : state_(std::make_shared<State>()) {}
+
+CallbackQueue::~CallbackQueue() {
+  if (state_ == nullptr || stamp_.inherited()) return;
+  const std::lock_guard lock(PerProcess<AllQueues>().mutex);
+  Abandon(*state_);
+}
 
 absl::StatusOr<Handle> CallbackQueue::Register(Order order) const {
   const std::lock_guard lock(PerProcess<AllQueues>().mutex);

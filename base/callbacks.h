@@ -16,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/fork.h"
 
 namespace shoal {
 
@@ -39,6 +40,9 @@ class CallbackQueue {
   using Handle = std::shared_ptr<Entry>;
 
   CallbackQueue();
+  CallbackQueue(CallbackQueue&&) = default;
+  CallbackQueue& operator=(CallbackQueue&&) = delete;
+  ~CallbackQueue();
 
   // Fails if no thread can be started for the callback, which Post could not report.
   absl::StatusOr<Handle> Register(Order order) const;
@@ -64,6 +68,7 @@ class CallbackQueue {
 
  private:
   std::shared_ptr<State> state_;
+  ProcessStamp stamp_;
 };
 
 // Whether the calling thread is running a callback.

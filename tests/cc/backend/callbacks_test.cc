@@ -83,6 +83,13 @@ TEST(CallbackQueue, LongChainOfNestedCallbacksEnds) {
   EXPECT_TRUE(queue.IsIdle());
 }
 
+TEST(CallbackQueue, CallbackThatWasRegisteredRunsAfterItsQueueIsDestroyed) {
+  const CallbackQueue::Handle entry = CallbackQueue().Register(kAsReady).value();
+  const Signal ran;
+  CallbackQueue::Post(entry, [ran] { ran.Set(); });
+  ran.Wait();
+}
+
 int Total(ProcessGroup& group, int value) {
   EXPECT_OK(group.Run(AllReduce({&value, 1})));
   return value;
