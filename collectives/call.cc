@@ -1,12 +1,32 @@
 #include "collectives/call.h"
 
 #include <algorithm>
+#include <iterator>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 namespace shoal {
 namespace {
+
+// So that the checks of a group of up to this size allocate nothing.
+constexpr size_t kInlineRanges = 32;
+
+// Whether a range in `earlier` begins before one in `later` and overlaps it, or with `or_together`
+// begins where that does. Both are sorted by their beginnings, and have no empty ranges.
+bool ReachesInto(absl::Span<const Bytes> earlier, absl::Span<const Bytes> later, bool or_together) {
+  const auto begin = [](Bytes range) { return reinterpret_cast<uintptr_t>(range.data()); };
+  uintptr_t furthest = 0;
+  for (const Bytes range : later) {
+    for (; !earlier.empty() && begin(earlier.front()) < begin(range) + (or_together ? 1 : 0);
+         earlier.remove_prefix(1)) {
+      furthest = std::max(furthest, begin(earlier.front()) + earlier.front().size());
+    }
+    if (furthest > begin(range)) return true;
+  }
+  return false;
+}
 
 bool Describable(const Buffer& buffer) {
   constexpr size_t kMostElements = size_t{1} << 56;  // So that no size in bytes overflows.
@@ -22,6 +42,25 @@ std::string Counts(const Parts& parts) {
 }
 
 }  // namespace
+
+[[gnu::noinline]] bool AnyOverlap(absl::Span<const Bytes> a, absl::Span<const Bytes> b,
+                                  bool unless_aligned) {
+  if (std::min(a.size(), b.size()) <= 4) {  // Trying every pair is then quicker than sorting.
+    return std::ranges::any_of(a, [&](Bytes x) {
+      return std::ranges::any_of(
+          b, [&](Bytes y) { return Overlap(x, y) && !(unless_aligned && x.data() == y.data()); });
+    });
+  }
+  const auto sort = [](absl::Span<const Bytes> ranges) {
+    absl::InlinedVector<Bytes, kInlineRanges> sorted;
+    std::ranges::remove_copy_if(ranges, std::back_inserter(sorted), &Bytes::empty);
+    std::ranges::sort(sorted, {}, &Bytes::data);
+    return sorted;
+  };
+  const auto sorted_a = sort(a);
+  const auto sorted_b = sort(b);
+  return ReachesInto(sorted_a, sorted_b, !unless_aligned) || ReachesInto(sorted_b, sorted_a, false);
+}
 
 absl::Status CheckBuffer(const Buffer& buffer) {
   if (Describable(buffer)) return absl::OkStatus();
@@ -135,18 +174,19 @@ bool Call::CheckOverlap() {
       !Overlap(whole(collective_.input), whole(collective_.output))) {
     return true;
   }
-  const int input_parts = traits().input_per_rank ? size_ : 1;
-  const int output_parts = traits().output_per_rank ? size_ : 1;
-  for (int i = 0; i < input_parts; ++i) {
-    const Bytes input = input_.Part(i);
-    for (int o = 0; o < output_parts; ++o) {
-      const Bytes output = output_.Part(o);
-      if (Overlap(input, output) && input.data() != output.data()) {
-        return Refuse("the input and the output overlap in part. Pass a copy of the input");
-      }
-    }
-  }
-  return true;
+  return CheckOverlapOfParts();
+}
+
+[[gnu::noinline]] bool Call::CheckOverlapOfParts() {
+  const auto parts = [this](const Side& side, bool per_rank) {
+    absl::InlinedVector<Bytes, kInlineRanges> ranges;
+    for (int rank = 0; rank < (per_rank ? size_ : 1); ++rank) ranges.push_back(side.Part(rank));
+    return ranges;
+  };
+  return !AnyOverlap(parts(input_, traits().input_per_rank),
+                     parts(output_, traits().output_per_rank),
+                     /*unless_aligned=*/true) ||
+         Refuse("the input and the output overlap in part. Pass a copy of the input");
 }
 
 std::string Call::Describe() const {

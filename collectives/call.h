@@ -80,6 +80,7 @@ class Call {
   bool Bind(const char* role, const Parts& parts, bool per_rank, Side& side);
   bool BindList(const char* role, absl::Span<const Buffer> list, bool per_rank, Side& side);
   bool CheckOverlap();
+  bool CheckOverlapOfParts();
   bool RefuseWith(const absl::Status& refusal);
   template <typename... Words>
   bool Refuse(Words... words);
@@ -102,6 +103,10 @@ inline bool Overlap(Bytes a, Bytes b) {
   const auto b_begin = reinterpret_cast<uintptr_t>(b.data());
   return !a.empty() && !b.empty() && a_begin < b_begin + b.size() && b_begin < a_begin + a.size();
 }
+
+// Whether a range in `a` overlaps one in `b`, in n log n steps. With `unless_aligned`, two that
+// begin together don't count.
+bool AnyOverlap(absl::Span<const Bytes> a, absl::Span<const Bytes> b, bool unless_aligned = false);
 
 // Whether `buffer` could describe real memory.
 absl::Status CheckBuffer(const Buffer& buffer);

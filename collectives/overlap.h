@@ -66,6 +66,7 @@ inline bool Coincide(const Extent& a, const Extent& b) {
 // `of(rank)` gives each rank's extents in a call on which they agree, or null if it has none here.
 // True if two ranks may have passed the same memory. The call must then end with a barrier, or one
 // rank could still be using that memory when the other has returned and goes on to change it.
+// It takes n log n steps for n ranks.
 absl::StatusOr<bool> CheckOverlap(const Call& call, const RankNames& names,
                                   absl::FunctionRef<const Extents*(int)> of);
 

@@ -12,6 +12,14 @@ shoal_test(
 )
 
 shoal_test(
+    name = "overlap_test",
+    deps = [
+        "//collectives:call",
+        "//collectives:overlap",
+    ],
+)
+
+shoal_test(
     name = "shm_test",
     deps = [
         "//allocator",
