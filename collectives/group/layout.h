@@ -1,6 +1,6 @@
 // What lies where in a group's shared memory. Zeroed memory is a valid start for all of it.
 //
-//   GroupHeader | region of rank 0 | region of rank 1 | ...
+//   GroupHeader | region of rank 0 | region of rank 1 | ... | log
 //   region:  RankHeader | a RingState for each destination | 2 slots | a ring for each destination
 
 #ifndef SHOAL_COLLECTIVES_GROUP_LAYOUT_H_
@@ -22,7 +22,7 @@
 
 namespace shoal::shm {
 
-// Past this, a step's share of a slot, and each pair's ring, would fall under a page.
+// Past this, each rank's share of a slot would fall under a page.
 inline constexpr int kMaxRanks = 256;
 
 inline constexpr size_t kCacheLine = 64;
@@ -49,6 +49,9 @@ struct RankHeader {
 
   // Notified when a ring that it reads or writes has moved.
   alignas(kFalseSharingBytes) EventCount message_event;
+  // A bit for each rank, which sets it when it has moved one of their two rings. This rank looks
+  // only at the rings of those, and clears the bits of ranks that have fallen quiet.
+  std::array<std::atomic<uint64_t>, kMaxRanks / 64> active_peers;
 
   // From EncodeError. Written once, before `failed_by` points here.
   alignas(kFalseSharingBytes) uint32_t failure_size;
@@ -96,17 +99,19 @@ class Layout {
  public:
   constexpr explicit Layout(size_t ranks)
       : ranks_(ranks),
-        ring_bytes_(std::bit_floor(std::min(kLargestRing, kRingBudget / ranks))),
+        ring_bytes_(std::bit_floor(std::clamp(kRingBudget / ranks, kSmallestRing, kLargestRing))),
         slots_(RoundUp(sizeof(RankHeader) + ranks * sizeof(RingState), kPage)),
-        rings_(RoundUp(slots_ + 2 * sizeof(Slot), kPage)),
+        rings_(RoundUp(slots_ + kPage + 2 * sizeof(Slot), kPage)),
         region_bytes_(rings_ + ranks * ring_bytes_) {}
 
-  constexpr size_t total_bytes() const { return Region(ranks_); }
+  constexpr size_t total_bytes() const { return LogAt() + log_bytes(); }
   constexpr size_t ring_bytes() const { return ring_bytes_; }  // A power of two.
 
   constexpr size_t Region(size_t rank) const { return kPage + rank * region_bytes_; }
+  // Every rank polls the first line of all the slots. At one offset in their pages, those lines
+  // would compete for one set of the cache.
   constexpr size_t SlotAt(size_t rank, uint64_t step) const {
-    return Region(rank) + slots_ + step % 2 * sizeof(Slot);
+    return Region(rank) + slots_ + rank * kFalseSharingBytes % kPage + step % 2 * sizeof(Slot);
   }
   constexpr size_t RingStateAt(size_t source, size_t destination) const {
     return Region(source) + sizeof(RankHeader) + destination * sizeof(RingState);
@@ -115,9 +120,16 @@ class Layout {
     return Region(source) + rings_ + destination * ring_bytes_;
   }
 
+  // For what survivors tell each other: see BroadcastLog. It has no pages until the group shrinks.
+  constexpr size_t LogAt() const { return Region(ranks_); }
+  constexpr size_t log_bytes() const { return (size_t{1} << 20) + ranks_ * (size_t{128} << 10); }
+
  private:
   static constexpr size_t kLargestRing = size_t{512} << 10;  // Still fits a core's own cache.
   static constexpr size_t kRingBudget = size_t{1536} << 10;  // For all rings of one rank.
+  // In a group so large that this exceeds the budget, a rank sends data to few of its peers, and
+  // only the rings to those are given pages.
+  static constexpr size_t kSmallestRing = size_t{32} << 10;
 
   size_t ranks_;
   size_t ring_bytes_;
@@ -127,8 +139,8 @@ class Layout {
 };
 
 static_assert(Layout(3).total_bytes() < 3 * (size_t{4} << 20) &&
-                  Layout(kMaxRanks).total_bytes() < kMaxRanks * (size_t{4} << 20),
-              "a group takes under 4 MiB a rank");
+                  Layout(48).total_bytes() < 48 * (size_t{4} << 20),
+              "a group of up to 48 ranks takes under 4 MiB a rank");
 
 }  // namespace shoal::shm
 

@@ -7,6 +7,15 @@ package(default_visibility = [
 ])
 
 shoal_library(
+    name = "active_peers",
+    hdrs = ["active_peers.h"],
+    deps = [
+        "//collectives:topology",
+        "//collectives/group:group_segment",
+    ],
+)
+
+shoal_library(
     name = "channel",
     hdrs = ["channel.h"],
     deps = [
@@ -24,6 +33,7 @@ shoal_library(
     ],
     hdrs = ["message_matcher.h"],
     deps = [
+        ":active_peers",
         ":channel",
         "//base:failure",
         "//base:status",

@@ -51,7 +51,8 @@ struct Frame {
 };
 
 // Frames to and from one peer, in order. It never waits, and is for one thread at a time. When the
-// peer has made progress possible, this rank's message event is notified.
+// peer has made progress possible, this rank's message event is notified. A peer on this machine
+// then also has its bit in this rank's `active_peers`.
 class Channel {
  public:
   // What is `remote` could be lost if its sender exited, so the receiver confirms each message; and
@@ -59,13 +60,14 @@ class Channel {
   Channel(bool remote, size_t eager_bytes) : remote(remote), eager_bytes(eager_bytes) {}
   virtual ~Channel() = default;
 
-  // Must succeed before the first Write.
-  virtual absl::Status Open() { return absl::OkStatus(); }
+  // Must succeed before a Write with that much data.
+  virtual absl::Status Prepare(size_t /*bytes*/) { return absl::OkStatus(); }
 
   // Sends `frame` with the start of `data`, and returns how much. Nothing if there is no room.
   virtual std::optional<size_t> Write(Frame frame, Bytes data) = 0;
 
-  // The same, but all of `data` or nothing, and only if that is as good as delivered.
+  // The same, but all of `data` or nothing, and only if that is as good as delivered. It needs no
+  // Prepare.
   virtual bool WriteWhole(const Frame& /*frame*/, Bytes /*data*/) { return false; }
 
   // The next frame, or null. It stays the next, and valid, until Consume has copied its data.

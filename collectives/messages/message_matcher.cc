@@ -49,7 +49,10 @@ void Spend(size_t& allowance, size_t length) {
 
 MessageMatcher::MessageMatcher(GroupContext& context,
                                std::vector<std::unique_ptr<Channel>> channels)
-    : context_(context), segment_(context.detector().segment()), peers_(channels.size()) {
+    : context_(context),
+      segment_(context.detector().segment()),
+      peers_(channels.size()),
+      active_(context.topology(), segment_) {
   for (size_t rank = 0; rank < channels.size(); ++rank) {
     peers_[rank].channel = std::move(channels[rank]);
   }
@@ -77,7 +80,7 @@ void MessageMatcher::Post(std::shared_ptr<Transfer> transfer) {
 bool MessageMatcher::TrySend(const Buffer& buffer, int destination, int64_t tag) {
   Peer& peer = peers_[destination];
   const Frame frame = {tag, buffer.bytes(), ++last_id_, kEager, buffer.dtype};
-  if (!peer.open || peer.throttles_us || !peer.queued.empty() || segment_.failed() ||
+  if (peer.throttles_us || !peer.queued.empty() || segment_.failed() ||
       !peer.channel->WriteWhole(frame, {buffer.data, frame.bytes})) {
     return false;
   }
@@ -87,11 +90,11 @@ bool MessageMatcher::TrySend(const Buffer& buffer, int destination, int64_t tag)
 }
 
 bool MessageMatcher::Progress() {
-  bool moved = false;
-  for (int rank = 0; rank < std::ssize(peers_) && !segment_.failed(); ++rank) {
-    moved |= Pull(rank);
-    moved |= Push(rank);
-  }
+  const bool moved = active_.ForEach([this](int rank) {
+    if (segment_.failed()) return false;
+    const bool pulled = Pull(rank);
+    return Push(rank) || pulled;
+  });
   if (segment_.failed()) [[unlikely]] {
     if (!ended_) EndAll(context_.failure());
   } else if (std::exchange(probe_due_, false) && unaccepted_ > 0) {
@@ -115,7 +118,7 @@ void MessageMatcher::Finish(Transfer& transfer, const absl::Status& status) {
 bool MessageMatcher::Push(int destination) {
   Peer& peer = peers_[destination];
   if (peer.replies.empty() && peer.queued.empty() && peer.accepted.empty()) return false;
-  if (!Open(peer)) return false;
+  if (!Prepare(peer, 0)) return false;
   size_t allowance = kPassBytes;
   for (; !peer.replies.empty() && peer.channel->Write(peer.replies.front(), {}); --chores_) {
     peer.replies.pop_front();
@@ -131,11 +134,10 @@ bool MessageMatcher::Push(int destination) {
   return true;
 }
 
-bool MessageMatcher::Open(Peer& peer) {
-  if (peer.open) return true;
-  const absl::Status status = peer.channel->Open();
+bool MessageMatcher::Prepare(Peer& peer, size_t bytes) {
+  const absl::Status status = peer.channel->Prepare(bytes);
   if (!status.ok()) context_.FailHere(status).IgnoreError();
-  return peer.open = status.ok();
+  return status.ok();
 }
 
 // True once all of it is written that can be before the receiver answers.
@@ -152,6 +154,7 @@ bool MessageMatcher::WriteSend(Peer& peer, Outgoing& outgoing, bool accepted, si
     probe_due_ |= !peer.awaited.empty();
     return true;
   }
+  if (!Prepare(peer, data.size())) return false;
   do {
     frame.type = accepted || outgoing.sent > 0 ? kData : kEager;
     const std::optional<size_t> length =
@@ -170,7 +173,7 @@ bool MessageMatcher::WriteSend(Peer& peer, Outgoing& outgoing, bool accepted, si
 
 void MessageMatcher::Reply(int destination, const Frame& frame) {
   Peer& peer = peers_[destination];
-  if (peer.replies.empty() && Open(peer) && peer.channel->Write(frame, {})) {
+  if (peer.replies.empty() && Prepare(peer, 0) && peer.channel->Write(frame, {})) {
     return peer.channel->Notify();
   }
   peer.replies.push_back(frame);
@@ -473,6 +476,9 @@ absl::Status MessageMatcher::CheckPeers() {
 }
 
 void MessageMatcher::EndUnmatchedReceives(const absl::Status& status) {
+  // A send ends a moment before its sender gives notice of it.
+  for (int rank = 0; rank < std::ssize(peers_) && !segment_.failed(); ++rank) Pull(rank);
+  Progress();
   for (const auto& [key, receive] : std::exchange(posted_, {})) Finish(*receive, status);
 }
 

@@ -25,6 +25,7 @@
 #include "absl/status/status.h"
 #include "collectives/group/group_context.h"
 #include "collectives/group/group_segment.h"
+#include "collectives/messages/active_peers.h"
 #include "collectives/messages/channel.h"
 #include "collectives/transfer.h"
 
@@ -44,8 +45,9 @@ class MessageMatcher {
   // Makes a whole send if one frame is enough and can go now, which spares it a Transfer.
   bool TrySend(const Buffer& buffer, int destination, int64_t tag);
 
-  // Moves what can be moved now, at least all that was in a channel at the start, unless that ends
-  // the last pending transfer. True if anything moved. After a failure, ends all transfers instead.
+  // Moves what can be moved now, at least all that peers had given notice of at the start, unless
+  // that ends the last pending transfer. True if anything moved. After a failure, ends all
+  // transfers instead.
   bool Progress();
 
   // Says that somebody waits for a pending transfer. NoteStalled also enforces its timeout, if that
@@ -60,7 +62,7 @@ class MessageMatcher {
   // the next will be overdue.
   Deadline Check();
 
-  // Ends the receives that no message has matched, or all transfers for good.
+  // Ends the receives that no message in any channel matches, or all transfers for good.
   void EndUnmatchedReceives(const absl::Status& status);
   void EndAll(const absl::Status& status);
 
@@ -107,7 +109,6 @@ class MessageMatcher {
 
   struct Peer {
     std::unique_ptr<Channel> channel;
-    bool open = false;
     bool throttles_us = false;
     bool throttled = false;
     uint64_t last_stalled = 0;  // The id of the last kStalled.
@@ -129,7 +130,7 @@ class MessageMatcher {
 
   // Sending.
   bool Push(int destination);
-  bool Open(Peer& peer);
+  bool Prepare(Peer& peer, size_t bytes);
   bool WriteSend(Peer& peer, Outgoing& outgoing, bool accepted, size_t& allowance);
   void Reply(int destination, const Frame& frame);
   void OnAccept(Peer& peer, uint64_t id);
@@ -167,6 +168,7 @@ class MessageMatcher {
   GroupContext& context_;
   const shm::GroupSegment& segment_;
   std::vector<Peer> peers_;
+  ActivePeers active_;
   uint64_t last_id_ = 0;  // Also gives receives and messages their order.
 
   std::map<Key, std::shared_ptr<Transfer>> posted_;

@@ -157,7 +157,6 @@ void ProgressEngine::CheckIfDue() {
 std::vector<std::shared_ptr<Transfer>> ProgressEngine::CancelReceives() {
   const std::lock_guard lock(mutex_);
   if (closed_) return {};
-  matcher_->Progress();
   matcher_->EndUnmatchedReceives(CancelledByDestroy());
   return matcher_->PendingTransfers();
 }

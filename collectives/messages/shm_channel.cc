@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdint>
 #include <cstring>
 
 #include "base/status.h"
@@ -71,15 +72,22 @@ class ShmChannel final : public Channel {
         segment_(segment),
         peer_(peer),
         event_(segment.header(peer).message_event),
+        active_word_(segment.header(peer).active_peers[segment.rank() / 64]),
+        active_bit_(uint64_t{1} << segment.rank() % 64),
         out_(segment, segment.rank(), peer),
         in_(segment, peer, segment.rank()),
         traded_(segment.rank() < peer ? out_.data + out_.data_bytes : in_.data + in_.data_bytes),
         holds_traded_(segment.rank() < peer && TradedBytes(segment.layout()) > 0) {}
 
-  absl::Status Open() override {
+  // A ring that carries only tiny messages, as a monitored barrier's do, takes pages for its cells.
+  absl::Status Prepare(size_t bytes) override {
+    if (Prepared(bytes)) return absl::OkStatus();
     const shm::Layout& layout = segment_.layout();
+    const bool whole = bytes > sizeof(Cell::data);
     SHOAL_RETURN_IF_ERROR(
-        segment_.Reserve(layout.RingAt(segment_.rank(), peer_), layout.ring_bytes()));
+        segment_.Reserve(layout.RingAt(segment_.rank(), peer_),
+                         whole ? layout.ring_bytes() : out_.cell_count * sizeof(Cell)));
+    prepared_bytes_ = whole ? SIZE_MAX : sizeof(Cell::data);
     out_.state.open.store(1, std::memory_order_release);
     return absl::OkStatus();
   }
@@ -107,7 +115,7 @@ class ShmChannel final : public Channel {
   }
 
   bool WriteWhole(const Frame& frame, Bytes data) override {
-    return data.size() <= RingPieceOf(frame) && Write(frame, data);
+    return Prepared(data.size()) && data.size() <= RingPieceOf(frame) && Write(frame, data);
   }
 
   const Frame* Peek() override {
@@ -128,10 +136,23 @@ class ShmChannel final : public Channel {
     in_.state.frames_read.store(in_.frames, std::memory_order_release);
   }
 
-  void Notify() override { event_.Notify(); }
-  void Wake() override { event_.WakeAll(); }
+  void Notify() override {
+    // Its fence pairs with the one in ActivePeers: this sees that the bit has been cleared, or else
+    // the peer's last look at the rings sees what has moved.
+    event_.Notify();
+    if ((active_word_.load(std::memory_order_relaxed) & active_bit_) != 0) return;
+    active_word_.fetch_or(active_bit_);
+    event_.Notify();
+  }
+
+  void Wake() override {
+    active_word_.fetch_or(active_bit_);
+    event_.WakeAll();
+  }
 
  private:
+  bool Prepared(size_t bytes) const { return prepared_bytes_ > 0 && bytes <= prepared_bytes_; }
+
   // Copying in pieces lets the two ends work at once, but each piece costs a transfer of its cell.
   static size_t PieceOf(const Frame& frame) {
     constexpr size_t kLongestWhole = size_t{16} << 10;
@@ -163,10 +184,13 @@ class ShmChannel final : public Channel {
   shm::GroupSegment& segment_;
   const int peer_;
   EventCount& event_;
+  std::atomic<uint64_t>& active_word_;  // The peer's, with this rank's bit.
+  const uint64_t active_bit_;
   Ring out_;
   Ring in_;
   uint64_t frames_read_ = 0;  // Of `out_`, when last seen, like `bytes_read_`.
   uint64_t bytes_read_ = 0;
+  size_t prepared_bytes_ = 0;
   bool open_ = false;  // `in_`.
 
   std::byte* const traded_;

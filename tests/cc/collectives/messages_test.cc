@@ -3,6 +3,7 @@
 
 #include <malloc.h>
 
+#include <array>
 #include <csignal>
 #include <thread>
 #include <vector>
@@ -25,6 +26,32 @@ INSTANTIATE_TEST_SUITE_P(Channels, MessagesTest,
                          ::testing::Values(Placing{"Shm", {{{0, 1}}}},
                                            Placing{"Gloo", {{{0}, {1}}}, ConnectGloo}),
                          NameOfPlacing);
+
+// Each round makes every peer active, and then lets most fall quiet and be dropped.
+TEST(ManyPeers, NoMessageIsMissedWhileQuietPeersAreDropped) {
+  RunGroup(14, [](ProcessGroup& group) {
+    const int rank = group.rank();
+    const int size = group.size();
+    for (int round = 0; round < 12; ++round) {
+      const size_t count = std::array<size_t, 3>{1, 5'000, 40'000}[round % 3];
+      const std::vector<int> sent(count, 100 * round + rank);
+      std::vector received(size, std::vector<int>(count));
+      std::vector<Work> works;
+      for (int peer = 0; peer < size; ++peer) {
+        works.push_back(group.Send({const_cast<int*>(sent.data()), count}, peer));
+        works.push_back(group.Receive({received[peer].data(), count}, peer));
+      }
+      ASSERT_OK(group.Run(Barrier()));
+      for (const Work& work : works) ASSERT_OK(work.Wait());
+      for (int peer = 0; peer < size; ++peer) ASSERT_EQ(received[peer].back(), 100 * round + peer);
+
+      int token = round;
+      if (rank > 0) ASSERT_OK(group.Receive({&token, 1}, kAnySource, 1).Wait());
+      ASSERT_EQ(token++, round + rank);
+      if (rank + 1 < size) ASSERT_OK(group.Send({&token, 1}, rank + 1, 1).Wait());
+    }
+  });
+}
 
 size_t HeapBytes() {
   const struct mallinfo2 info = mallinfo2();
