@@ -6,6 +6,12 @@ shoal_library(
 )
 
 shoal_library(
+    name = "contender",
+    hdrs = ["contender.h"],
+    deps = [":timing"],
+)
+
+shoal_library(
     name = "forked_ranks",
     hdrs = ["forked_ranks.h"],
 )
@@ -13,9 +19,10 @@ shoal_library(
 shoal_binary(
     name = "shoal_speed",
     srcs = ["shoal_speed.cc"],
+    copts = ["-O3"],
     deps = [
+        ":contender",
         ":forked_ranks",
-        ":timing",
         "//allocator",
         "//backend:process_group",
         "//rendezvous:file_store",
@@ -25,8 +32,9 @@ shoal_binary(
 shoal_binary(
     name = "mpi_speed",
     srcs = ["mpi_speed.cc"],
+    copts = ["-O3"],
     deps = [
-        ":timing",
+        ":contender",
         "@mpi",
     ],
 )
@@ -36,8 +44,8 @@ shoal_binary(
     srcs = ["floor_speed.cc"],
     copts = ["-O3"],
     deps = [
+        ":contender",
         ":forked_ranks",
-        ":timing",
     ],
 )
 

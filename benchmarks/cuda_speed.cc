@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -31,13 +32,15 @@ T Checked(absl::StatusOr<T> result) {
 
 // Microseconds a call on the slowest rank, with the host's share.
 double TimeCalls(CudaEngine& engine, const Collective& collective, int calls) {
-  Check(engine.host().Run(Barrier()));
-  const Clock::time_point start = Clock::now();
-  for (int call = 0; call < calls; ++call) Check(engine.Run(collective));
-  Check(engine.Synchronize());
-  double took = std::chrono::duration<double, std::micro>(Clock::now() - start).count() / calls;
-  Check(engine.host().Run(AllReduce({&took, 1}, ReduceOp::kMax)));
-  return took;
+  const auto max = [&](double value) {
+    Check(engine.host().Run(AllReduce({&value, 1}, ReduceOp::kMax)));
+    return value;
+  };
+  const auto batch = [&] {
+    for (int call = 0; call < calls; ++call) Check(engine.Run(collective));
+    Check(engine.Synchronize());
+  };
+  return MeanMicroseconds(max, 1, batch) / calls;
 }
 
 void Compare(const std::array<CudaEngine*, 2>& engines, Operation operation, size_t bytes,

@@ -1,14 +1,14 @@
-// Times two bare processes that copy through shared memory, with no checks and no timeouts: what
-// the machine gives to plain code.   usage: floor_speed private|shared BYTES...
+// Two bare processes that copy through shared memory, with no checks and no timeouts: what the
+// machine gives to plain code. They have only all_reduce and all_gather.
+// usage: floor_speed private|shared LARGEST_PART_BYTES FOLDER
 
 #include <sys/mman.h>
 
 #include <atomic>
 #include <string>
-#include <utility>
 
+#include "benchmarks/contender.h"
 #include "benchmarks/forked_ranks.h"
-#include "benchmarks/timing.h"
 
 namespace shoal::benchmarks {
 namespace {
@@ -38,12 +38,13 @@ void Add(float* __restrict sum, const float* __restrict other, size_t count) {
 
 class Floor {
  public:
-  // With `heaps`, each rank's buffers lie at the same offsets in its own half of it.
+  // With `heaps`, each rank's two buffers lie at the same offsets in its own half of it.
   Floor(int rank, Side* sides, float* heaps, size_t heap_count)
       : rank_(rank),
         own_(sides[rank]),
         peer_(sides[1 - rank]),
         heap_(heaps == nullptr ? nullptr : heaps + rank * heap_count),
+        heap_count_(heap_count),
         to_peer_(static_cast<ptrdiff_t>(heap_count) * (rank == 0 ? 1 : -1)) {}
 
   int rank() const { return rank_; }
@@ -51,7 +52,13 @@ class Floor {
 
   std::shared_ptr<float> Allocate(size_t count) {
     if (heap_ == nullptr) return HeapFloats(count);
-    return {std::exchange(heap_, heap_ + count / 16 * 16 + 16), [](float*) {}};
+    Require(count <= heap_count_ / 2, "a size is larger than was announced");
+    return {heap_ + allocations_++ % 2 * (heap_count_ / 2), [](float*) {}};
+  }
+
+  void Run(Op op, Floats input, Floats output) {
+    Require(op == Op::kAllReduce || op == Op::kAllGather, "the floor lacks this operation");
+    op == Op::kAllReduce ? AllReduce(output) : AllGather(input, output);
   }
 
   void AllReduce(Floats values) {
@@ -109,19 +116,20 @@ class Floor {
   Side& own_;
   Side& peer_;
   float* heap_;
+  size_t heap_count_;
   ptrdiff_t to_peer_;
+  size_t allocations_ = 0;
   uint64_t step_ = 0;
 };
 
 int Main(std::span<char*> arguments) {
-  Require(arguments.size() > 2, "usage: floor_speed private|shared BYTES...");
-  size_t heap_count = 0;
-  for (const char* bytes : arguments.subspan(2)) heap_count += std::stoull(bytes) / 64 * 48 + 128;
+  Require(arguments.size() == 4, "usage: floor_speed private|shared LARGEST_PART_BYTES FOLDER");
+  const size_t heap_count = 4 * (std::stoull(arguments[2]) / 64 * 16 + 16);
   auto* sides = MapShared<Side>(2);
   float* heaps = std::string(arguments[1]) == "shared" ? MapShared<float>(2 * heap_count) : nullptr;
   return ForkRanks(2, [&](int rank) {
     Floor contender(rank, sides, heaps, heap_count);
-    Measure(contender, arguments.subspan(2));
+    Measurement(contender).Serve(arguments[3]);
   });
 }
 
