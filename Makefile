@@ -4,7 +4,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/shoal
 # One Python environment for each checkout and choice of PYTHON or TORCH_ENV.
 ENV := $(CACHE)/envs/$(firstword $(shell echo "$(CURDIR) $(or $(PYTHON),$(TORCH_ENV))" | cksum))
 RUN := "$(ENV)/bin/python"
-# The values of TORCH_ENV that tools/setup.sh knows.
+# Values of TORCH_ENV that tools/setup.sh knows.
 MATRIX := py310 openblas 2.14 newest
 TRANSFORMERS := $(shell grep -E '^(transformers|accelerate)==' tests/frameworks/requirements.txt)
 
@@ -14,7 +14,7 @@ unexport PYTHONPATH SHOAL_PYTHON
 
 .NOTPARALLEL:
 .PHONY: demo test test-cc test-python test-matrix test-outside bench conformance lint format extension
-.PHONY: test-frameworks sanitize fuzz model soak gpu-bundle
+.PHONY: test-frameworks test-gpu-sim sanitize fuzz model soak gpu-bundle
 .PHONY: build-tools test-tools lint-tools sanitizer-tools model-tools package
 
 demo: package
@@ -27,8 +27,13 @@ test-cc: test-tools
 
 test-python: test-tools package
 	tools/setup.sh python "$(ENV)" pytest expecttest
-	SHOAL_PYTHON=$(RUN) tools/bazel.sh build //tests/cuda:libcuda.so.1 //tests/cuda:torch_double.so
 	$(RUN) -m pytest $(ARGS)
+
+# Needs a CUDA build of torch, and no GPU.
+test-gpu-sim: test-tools package
+	tools/setup.sh python "$(ENV)" pytest
+	SHOAL_PYTHON=$(RUN) tools/bazel.sh build //tests/cuda:simulator
+	$(RUN) tests/gpu/simulate.py $(ARGS)
 
 test-matrix:
 	@failed=; for name in $(MATRIX); do \

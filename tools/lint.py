@@ -17,7 +17,7 @@ from locate_torch import locate  # noqa: E402
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
 CUDA_HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
 # A source with one of these is checked by itself.
-ALONE = re.compile(r"\bmain\(|LLVMFuzzerTest|foreach_target|<nccl.h>|MODULE\(torch_double")
+ALONE = re.compile(r"\bmain\(|LLVMFuzzerTest|foreach_target|<nccl.h>|CudaDoubleReplaceKernels")
 
 
 def run(command: list[str], files: list[str]) -> bool:

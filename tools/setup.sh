@@ -58,10 +58,11 @@ install_torch_env() {
   local prefix=$cache/torch-$1 packages from_pypi=
   case $1 in
     py310) packages=(python=3.10) from_pypi='torch==2.11.*' ;;
+    pypi2.13) packages=(python=3.11) from_pypi='torch==2.13.*' ;;
     newest) packages=(python=3.14) from_pypi=torch ;;
     openblas) packages=(python=3.12 'pytorch=2.13.0=cpu_generic*' 'libblas=*=*openblas') ;;
     2.14) packages=(python=3.13 'pytorch=2.14.*=cpu*') ;;
-    *) fail "TORCH_ENV is \"$1\", but must be py310, openblas, 2.14 or newest." ;;
+    *) fail "TORCH_ENV is \"$1\", but must be py310, openblas, pypi2.13, 2.14 or newest." ;;
   esac
   install_conda "torch-$1" "${packages[@]}" pip ||
     fail "TORCH_ENV=$1 needs micromamba, mamba or conda, and these from conda-forge: ${packages[*]}"

@@ -1,5 +1,5 @@
 load("@cuda//:toolkit.bzl", "HAS_NCCL_HEADER")
-load("//tools:rules.bzl", "shoal_binary", "shoal_library", "shoal_python_extension", "shoal_test")
+load("//tools:rules.bzl", "shoal_binary", "shoal_library", "shoal_test")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -21,18 +21,62 @@ shoal_binary(
     ],
 )
 
-# It finds the driver's double, which must have been loaded first.
+# These three find the driver's double, which must have been loaded first.
 shoal_binary(
     name = "libnccl.so.2",
     testonly = True,
-    srcs = ["double_nccl.cc"],
+    srcs = [
+        "double_nccl.cc",
+        "double_wire.cc",
+        "double_wire.h",
+    ],
     copts = ["-O1"],
     linkopts = ["-Wl,-soname,libnccl.so.2"],
     linkshared = True,
+    deps = [":double"],
+)
+
+shoal_binary(
+    name = "libcudart.so.13",
+    testonly = True,
+    srcs = ["double_runtime.cc"],
+    copts = ["-O0"],
+    linkopts = [
+        "-Wl,-soname,libcudart.so.13",
+        "-Wl,--version-script=$(location double_runtime.lds)",
+    ],
+    linkshared = True,
+    tags = ["manual"],
+    deps = [
+        "double_runtime.lds",
+        ":double",
+    ],
+)
+
+shoal_binary(
+    name = "libdouble_aten.so",
+    testonly = True,
+    srcs = ["double_aten.cc"],
+    copts = ["-O0"],
+    linkshared = True,
+    tags = ["manual"],
     deps = [
         ":double",
-        "//collectives/nccl:library",
+        "@torch",
     ],
+)
+
+# What torch's CUDA build runs on.
+filegroup(
+    name = "simulator",
+    testonly = True,
+    srcs = [
+        ":libcuda.so.1",
+        ":libcudart.so.13",
+        ":libdouble_aten.so",
+        ":libnccl.so.2",
+    ],
+    tags = ["manual"],
 )
 
 shoal_library(
@@ -84,20 +128,10 @@ shoal_test(
     name = "declarations_test",
     tags = [] if HAS_NCCL_HEADER else ["manual"],
     deps = [
+        ":double",
         "//collectives/nccl:library",
         "//cuda:driver",
         "@cuda//:headers",
-    ],
-)
-
-shoal_python_extension(
-    name = "torch_double.so",
-    testonly = True,
-    srcs = ["torch_double.cc"],
-    copts = ["-O0"],
-    deps = [
-        "//cuda:gpu",
-        "//stream",
     ],
 )
 
@@ -111,6 +145,9 @@ shoal_library(
 shoal_library(
     name = "double",
     testonly = True,
-    hdrs = ["double.h"],
+    hdrs = [
+        "double.h",
+        "double_runtime.h",
+    ],
     deps = ["//cuda:driver"],
 )

@@ -1,6 +1,7 @@
 // Compares Shoal's declarations of CUDA's and NCCL's interfaces with NVIDIA's headers.
 
 #include <cuda.h>
+#include <driver_types.h>
 #include <nccl.h>
 
 #include <array>
@@ -11,6 +12,7 @@
 #include "collectives/nccl/library.h"
 #include "cuda/driver.h"
 #include "gtest/gtest.h"
+#include "tests/cuda/double_runtime.h"
 
 namespace shoal {
 namespace {
@@ -74,6 +76,18 @@ TEST(Declarations, MatchNccl) {
   EXPECT_EQ(nccl::Config().unset, theirs.cgaClusterSize);
   EXPECT_EQ(offsetof(nccl::Config, version), offsetof(ncclConfig_t, version));
   EXPECT_EQ(offsetof(nccl::Config, blocking), offsetof(ncclConfig_t, blocking));
+}
+
+TEST(Declarations, OfTheDoubleMatchTheRuntime) {
+  using cuda_double::DeviceProperties;
+  EXPECT_EQ(offsetof(DeviceProperties, uuid), offsetof(cudaDeviceProp, uuid));
+  EXPECT_EQ(offsetof(DeviceProperties, memory), offsetof(cudaDeviceProp, totalGlobalMem));
+  EXPECT_EQ(offsetof(DeviceProperties, warp_size), offsetof(cudaDeviceProp, warpSize));
+  EXPECT_EQ(offsetof(DeviceProperties, major), offsetof(cudaDeviceProp, major));
+  EXPECT_EQ(offsetof(DeviceProperties, multiprocessors),
+            offsetof(cudaDeviceProp, multiProcessorCount));
+  EXPECT_EQ(offsetof(cuda_double::PointerAttributes, on_host),
+            offsetof(cudaPointerAttributes, hostPointer));
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 #include <array>
 #include <atomic>
 #include <utility>
-#include <vector>
 
 #include "tests/cuda/double.h"
 
@@ -17,7 +16,19 @@ namespace {
 std::array<CUctx_st, kGpus> contexts = {{{0}, {1}, {2}, {3}}};
 std::atomic<pid_t> started_by{0};
 std::atomic<int> retained{0};
-thread_local std::vector<CUctx_st*> context_stack;
+
+// It has no destructor, since those of torch's own thread-locals and statics still call CUDA.
+struct ContextStack {
+  std::array<CUctx_st*, 16> entries;
+  size_t depth;
+
+  bool empty() const { return depth == 0; }
+  CUctx_st*& back() { return entries.at(depth - 1); }
+  void push_back(CUctx_st* context) { entries.at(depth++) = context; }
+  void pop_back() { --depth; }
+};
+
+thread_local ContextStack context_stack;
 thread_local bool in_host_function = false;
 thread_local int capture_mode = 0;
 
@@ -27,6 +38,17 @@ int CurrentGpu() {
   Require(!in_host_function, "a host function must not call CUDA");
   return context_stack.empty() || started_by != getpid() ? -1 : context_stack.back()->gpu;
 }
+
+CUctx_st* ContextOf(int gpu) {
+  Require(cuda::cuInit(0) == 0, "CUDA was used in a child of a process that had started it");
+  retained |= 1 << gpu;
+  return &contexts.at(gpu);
+}
+
+OnGpu::OnGpu(int gpu) { context_stack.push_back(ContextOf(gpu)); }
+OnGpu::~OnGpu() { context_stack.pop_back(); }
+
+int CaptureModeOfThread() { return capture_mode; }
 
 void SetInHostFunction(bool inside) { in_host_function = inside; }
 
@@ -74,6 +96,29 @@ int cuDevicePrimaryCtxRetain(CUctx_st** context, int device) {
   return 0;
 }
 
+// Torch passes an index, and never asks cuDeviceGet.
+int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
+  *flags = 0;
+  *active = fake::retained >> device % 100 & 1;
+  return 0;
+}
+
+int cuDeviceGetAttribute(int* value, int /*attribute*/, int /*device*/) {
+  *value = 0;
+  return 0;
+}
+
+int cuCtxGetCurrent(CUctx_st** context) {
+  *context = fake::context_stack.empty() ? nullptr : fake::context_stack.back();
+  return 0;
+}
+
+int cuCtxSetCurrent(CUctx_st* context) {
+  if (!fake::context_stack.empty()) fake::context_stack.pop_back();
+  if (context != nullptr) fake::context_stack.push_back(context);
+  return 0;
+}
+
 int cuCtxPushCurrent_v2(CUctx_st* context) {
   fake::context_stack.push_back(context);
   return 0;
@@ -88,6 +133,7 @@ int cuCtxPopCurrent_v2(CUctx_st** context) {
 
 int cuCtxSynchronize() {
   SHOAL_NEEDS_CONTEXT();
+  if (const int code = fake::CheckCaptureMode()) return code;
   fake::SynchronizeGpu(fake::CurrentGpu());
   return 0;
 }

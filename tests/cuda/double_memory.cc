@@ -7,9 +7,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <future>
 #include <map>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -20,8 +18,6 @@ namespace shoal::cuda_double {
 namespace {
 
 using cuda::Address;
-
-constexpr size_t kGpuBytes = size_t{1} << 30;
 
 enum class Origin : uint8_t { kAllocated, kOpened, kPinned };
 
@@ -67,6 +63,7 @@ Address Map(Origin origin, int fd, size_t size) {
 // Like the driver's, it waits for the GPU.
 int Unmap(Origin origin, Address address) {
   SHOAL_NEEDS_CONTEXT();
+  if (const int code = CheckCaptureMode()) return code;
   SynchronizeGpu(CurrentGpu());
   const std::lock_guard lock(mutex);
   const auto entry = ranges->find(address);
@@ -97,6 +94,12 @@ size_t BytesInUse() {
 }
 
 }  // namespace
+
+std::optional<int> GpuOfMemory(const void* address) {
+  const std::optional<Range> range = Find(cuda::AddressOf(address));
+  return range ? std::optional(range->gpu) : std::nullopt;
+}
+
 }  // namespace shoal::cuda_double
 
 namespace shoal::cuda {
@@ -117,6 +120,7 @@ std::byte* CudaDoubleReach(const void* address, size_t bytes) {
 
 int cuMemAlloc_v2(Address* address, size_t size) {
   SHOAL_NEEDS_CONTEXT();
+  if (const int code = fake::CheckCaptureMode()) return code;
   if (size == 0) return fake::kInvalidValue;
   if (size > fake::kGpuBytes - fake::BytesInUse()) return kOutOfMemory;
   const int fd = memfd_create("cuda-double-memory", MFD_CLOEXEC);
@@ -188,15 +192,12 @@ int cuMemcpyAsync(Address to, Address from, size_t bytes, CUstream_st* stream) {
   const bool to_pageable = !fake::Find(to);
   std::vector<std::byte> staged;
   if (!fake::Find(from)) staged.assign(PointerTo(from), PointerTo(from) + bytes);
-  const auto copied = std::make_shared<std::promise<void>>();
-  const std::future<void> end = copied->get_future();
+  if (to_pageable && fake::StateOf(stream).capture != 0) return fake::SynchronizeStream(stream);
   fake::Enqueue(stream, [=, staged = std::move(staged)] {
-    std::memcpy(to_pageable ? PointerTo(to) : CudaDoubleReach(PointerTo(to), bytes),
-                staged.empty() ? CudaDoubleReach(PointerTo(from), bytes) : staged.data(), bytes);
-    copied->set_value();
+    std::memmove(to_pageable ? PointerTo(to) : CudaDoubleReach(PointerTo(to), bytes),
+                 staged.empty() ? CudaDoubleReach(PointerTo(from), bytes) : staged.data(), bytes);
   });
-  if (to_pageable) end.wait();
-  return 0;
+  return to_pageable ? fake::SynchronizeStream(stream) : 0;
 }
 
 }  // namespace shoal::cuda

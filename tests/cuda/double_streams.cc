@@ -1,6 +1,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -15,10 +16,22 @@
 
 #include "tests/cuda/double.h"
 
+// Guarded by the lock of all streams.
+struct CaptureInProgress {
+  uint64_t number;
+  int mode;
+  std::thread::id thread;
+  CUstream_st* origin;  // Null once the capture has ended.
+  bool spoilt = false;
+  shoal::cuda_double::Graph graph;
+};
+
 // Never freed, so that a stream which is used after its destruction is caught.
 struct CUstream_st {
   int gpu;
+  int priority = 0;
   bool destroyed = false;
+  std::shared_ptr<CaptureInProgress> capture;
   std::mutex mutex;
   std::deque<std::function<void()>> work;
   bool running = false;
@@ -46,16 +59,21 @@ struct CUevent_st {
   int gpu;
   int fd;  // Of an interprocess event that this process made, or -1.
   std::shared_ptr<Recordings> recordings;
+  std::shared_ptr<CaptureInProgress> capture;  // If it was last recorded in one.
 };
 
 namespace shoal::cuda_double {
 namespace {
 
 constexpr auto kLag = std::chrono::microseconds(100);
+constexpr int kCaptureSpoilt = 901;
+constexpr int kCaptureIsolation = 905;
+constexpr int kCapturedEvent = 907;
 
 struct Streams {
   std::mutex mutex;
   std::deque<CUstream_st> all;  // The first are the default ones.
+  std::vector<std::shared_ptr<CaptureInProgress>> captures;
 };
 
 Streams& AllStreams() {
@@ -68,10 +86,27 @@ Streams& AllStreams() {
 }
 
 CUstream_st& Resolve(CUstream_st* stream) {
+  constexpr uintptr_t kLastDefaultHandle = 2;
   const std::lock_guard lock(AllStreams().mutex);
-  if (stream == nullptr) return AllStreams().all.at(CurrentGpu());
+  if (reinterpret_cast<uintptr_t>(stream) <= kLastDefaultHandle) {
+    return AllStreams().all.at(CurrentGpu());
+  }
   Require(!stream->destroyed, "a stream was used after it was destroyed");
   return *stream;
+}
+
+std::unique_lock<std::mutex> LockStreams() { return std::unique_lock(AllStreams().mutex); }
+
+// This needs that lock.
+int Spoil(CaptureInProgress& capture, int code) {
+  capture.spoilt = true;
+  return code;
+}
+
+void Await(const std::function<bool()>& ready) {
+  for (auto pause = kLag; !ready(); pause = std::min(pause + kLag / 4, 20 * kLag)) {
+    std::this_thread::sleep_for(pause);
+  }
 }
 
 void Push(CUstream_st& stream, std::function<void()> work) {
@@ -106,14 +141,75 @@ void CheckAlive(const CUevent_st& event) {
 void Enqueue(CUstream_st* stream, std::function<void()> work) {
   CUstream_st& resolved = Resolve(stream);
   Require(resolved.gpu == CurrentGpu(), "a stream was used under another GPU's context");
+  if (const auto lock = LockStreams(); resolved.capture) {
+    return resolved.capture->graph.push_back(std::move(work));
+  }
   Push(resolved, std::move(work));
+}
+
+StreamState StateOf(CUstream_st* stream) {
+  CUstream_st& resolved = Resolve(stream);
+  const auto all = LockStreams();
+  const std::lock_guard own(resolved.mutex);
+  return {resolved.gpu, resolved.priority, !resolved.running,
+          resolved.capture ? resolved.capture->number : 0};
+}
+
+int SynchronizeStream(CUstream_st* stream) {
+  CUstream_st& resolved = Resolve(stream);
+  if (const auto lock = LockStreams(); resolved.capture) {
+    return Spoil(*resolved.capture, kCaptureUnsupported);
+  }
+  if (StateOf(stream).idle) return 0;
+  const auto end = std::make_shared<std::promise<void>>();
+  Push(resolved, [end] { end->set_value(); });
+  end->get_future().wait();
+  return 0;
+}
+
+int BeginCapture(CUstream_st* stream, int mode) {
+  static uint64_t count = 0;
+  CUstream_st& resolved = Resolve(stream);
+  const auto lock = LockStreams();
+  if (&resolved != stream || resolved.capture) return kCaptureUnsupported;
+  resolved.capture = AllStreams().captures.emplace_back(
+      new CaptureInProgress{++count, mode, std::this_thread::get_id(), stream});
+  return 0;
+}
+
+int EndCapture(CUstream_st* stream, Graph& graph) {
+  CUstream_st& resolved = Resolve(stream);
+  const auto lock = LockStreams();
+  const std::shared_ptr<CaptureInProgress> capture = resolved.capture;
+  if (!capture || capture->origin != stream) return kInvalidValue;
+  for (CUstream_st& other : AllStreams().all) {
+    if (other.capture == capture) other.capture = nullptr;
+  }
+  std::erase(AllStreams().captures, capture);
+  capture->origin = nullptr;
+  graph = std::move(capture->graph);
+  return capture->spoilt ? kCaptureSpoilt : 0;
+}
+
+int CheckCaptureMode() {
+  constexpr int kGlobal = 0;
+  const int own = CaptureModeOfThread();
+  const auto lock = LockStreams();
+  for (const std::shared_ptr<CaptureInProgress>& capture : AllStreams().captures) {
+    if (own == cuda::kCaptureModeRelaxed || capture->mode == cuda::kCaptureModeRelaxed) continue;
+    if (capture->thread == std::this_thread::get_id() ||
+        (own == kGlobal && capture->mode == kGlobal)) {
+      return Spoil(*capture, kCaptureUnsupported);
+    }
+  }
+  return 0;
 }
 
 void SynchronizeGpu(int gpu) {
   std::vector<std::future<void>> ends;
   std::unique_lock lock(AllStreams().mutex);
   for (CUstream_st& stream : AllStreams().all) {
-    if (stream.gpu != gpu) continue;
+    if (const std::lock_guard own(stream.mutex); stream.gpu != gpu || !stream.running) continue;
     const auto end = std::make_shared<std::promise<void>>();
     ends.push_back(end->get_future());
     Push(stream, [end] { end->set_value(); });
@@ -128,12 +224,20 @@ namespace shoal::cuda {
 
 namespace fake = cuda_double;
 
-int cuStreamCreateWithPriority(CUstream_st** stream, unsigned flags, int /*priority*/) {
+void CudaDoubleHold(CUstream_st* stream, int gpu, const char* path) {
+  const fake::OnGpu on_gpu(gpu);
+  fake::Enqueue(stream, [file = std::string(path)] {
+    fake::Await([&] { return access(file.c_str(), F_OK) == 0; });
+  });
+}
+
+int cuStreamCreateWithPriority(CUstream_st** stream, unsigned flags, int priority) {
   SHOAL_NEEDS_CONTEXT();
   fake::Require(flags == kStreamNonBlocking, "Shoal's streams must be non-blocking");
   const std::lock_guard lock(fake::AllStreams().mutex);
   *stream = &fake::AllStreams().all.emplace_back();
   (*stream)->gpu = fake::CurrentGpu();
+  (*stream)->priority = priority;
   return 0;
 }
 
@@ -143,9 +247,9 @@ int cuStreamDestroy_v2(CUstream_st* stream) {
   return 0;
 }
 
-int cuStreamIsCapturing(CUstream_st* /*stream*/, int* status) {
+int cuStreamIsCapturing(CUstream_st* stream, int* status) {
   SHOAL_NEEDS_CONTEXT();
-  *status = 0;
+  *status = fake::StateOf(stream).capture != 0;
   return 0;
 }
 
@@ -184,8 +288,10 @@ int cuEventDestroy_v2(CUevent_st* event) {
 
 int cuEventRecord(CUevent_st* event, CUstream_st* stream) {
   SHOAL_NEEDS_CONTEXT();
-  if (event->gpu != fake::Resolve(stream).gpu) return fake::kInvalidHandle;
+  CUstream_st& resolved = fake::Resolve(stream);
+  if (event->gpu != resolved.gpu) return fake::kInvalidHandle;
   fake::CheckAlive(*event);
+  if (const auto lock = fake::LockStreams(); (event->capture = resolved.capture)) return 0;
   fake::Enqueue(stream, [recordings = event->recordings, number = ++event->recordings->last] {
     recordings->ended[number % recordings->ended.size()] = number;
   });
@@ -195,14 +301,28 @@ int cuEventRecord(CUevent_st* event, CUstream_st* stream) {
 int cuEventQuery(CUevent_st* event) {
   SHOAL_NEEDS_CONTEXT();
   fake::CheckAlive(*event);
+  if (const auto lock = fake::LockStreams(); event->capture) {
+    return fake::Spoil(*event->capture, fake::kCapturedEvent);
+  }
+  if (const int code = fake::CheckCaptureMode()) return code;
   return event->recordings->Ended(event->recordings->last) ? 0 : kNotReady;
 }
 
 int cuStreamWaitEvent(CUstream_st* stream, CUevent_st* event, unsigned /*flags*/) {
   SHOAL_NEEDS_CONTEXT();
   fake::CheckAlive(*event);
-  fake::Enqueue(stream, [recordings = event->recordings, number = event->recordings->last.load()] {
-    while (!recordings->Ended(number)) std::this_thread::sleep_for(fake::kLag);
+  const uint64_t number = event->recordings->last;
+  CUstream_st& resolved = fake::Resolve(stream);
+  if (const auto lock = fake::LockStreams(); event->capture) {
+    if (event->capture->origin != nullptr) resolved.capture = event->capture;  // It joins in.
+    return 0;
+  } else if (resolved.capture) {
+    if (event->recordings->Ended(number)) return 0;
+    return fake::Spoil(*resolved.capture, fake::kCaptureIsolation);
+  }
+  if (event->recordings->Ended(number)) return 0;
+  fake::Enqueue(stream, [recordings = event->recordings, number] {
+    fake::Await([&] { return recordings->Ended(number); });
   });
   return 0;
 }

@@ -8,13 +8,11 @@ import gpus
 import pytest
 import torch
 import torch.distributed as dist
-from gpus import keep_busy, only_real, run_on_gpus
+from gpus import keep_busy, run_on_gpus
 from ranks import HANG_SECONDS, join, run_processes
 from training import assert_same_weights, make_model, train
 
 import shoal
-
-pytestmark = gpus.needs_gpus
 
 GPU = torch.device("cuda", 0)
 HAS_KERNEL = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc").exists() or gpus.REAL
@@ -25,8 +23,8 @@ ROUTES = [
     pytest.param((0, 0, 0), False, "staged", id="staged"),
     pytest.param((0, 0, 0), True, "cuda_ipc", id="ipc_on_one_gpu", marks=needs_kernel),
     pytest.param((1, 0), True, "cuda_ipc", id="ipc", marks=needs_kernel),
-    pytest.param((0,), False, "nccl", id="nccl_alone", marks=only_real),
-    pytest.param((1, 0), False, "nccl", id="nccl", marks=only_real),
+    pytest.param((0,), False, "nccl", id="nccl_alone"),
+    pytest.param((1, 0), False, "nccl", id="nccl"),
 ]
 on_each_route = pytest.mark.parametrize(("placement", "ipc", "route"), ROUTES)
 
@@ -44,7 +42,7 @@ def routes_of(operation):
 
 
 def in_fresh_process(body):
-    run_processes(1, lambda _: (gpus.prepare(), body())[1])
+    run_processes(1, lambda _: body())
 
 
 @on_each_route
@@ -128,7 +126,6 @@ def test_first_message_needs_no_third_rank():
             dist.recv(x := torch.empty(1000, device=device), 0)
             assert torch.equal(x.cpu(), values(0))
         dist.barrier()
-        assert gpus.REAL or gpus.contexts() == (None if rank == 2 else {0})
 
     run_on_gpus((0, 0, 0), body)
 
@@ -176,8 +173,7 @@ def test_empty_and_share_make_device_and_pinned_tensors():
         assert shoal.current_stream(GPU) != stream
         done.synchronize()
         assert pinned.is_cpu and shoal.is_shared(pinned) and torch.equal(pinned, values(1))
-        if gpus.REAL:
-            assert pinned.is_pinned() and shoal.share_(torch.ones(9).pin_memory()).is_pinned()
+        assert pinned.is_pinned() and shoal.share_(torch.ones(9).pin_memory()).is_pinned()
         with pytest.raises(torch.OutOfMemoryError, match="on GPU 0"):
             shoal.empty(1 << 40, device=GPU)
 
@@ -236,7 +232,7 @@ def test_recorded_memory_is_reused_only_after_the_stream(recorded):
 
 
 @on_each_route
-@pytest.mark.parametrize("sharer", ["shoal", pytest.param("torch", marks=only_real)])
+@pytest.mark.parametrize("sharer", ["shoal", "torch"])
 def test_imported_tensors_go_through_collectives(placement, ipc, route, sharer, tmp_path):
     size = len(placement)
     if max(placement) >= gpus.COUNT:
@@ -262,7 +258,6 @@ def test_imported_tensors_go_through_collectives(placement, ipc, route, sharer, 
 
     def body(rank):
         os.environ["SHOAL_CUDA_IPC"] = str(int(ipc))
-        gpus.prepare()
         if rank == size:
             return owner()
         join(tmp_path / "store", rank, size)
@@ -281,7 +276,6 @@ def test_imported_tensors_go_through_collectives(placement, ipc, route, sharer, 
     run_processes(size + 1, body)
 
 
-@only_real
 @on_each_route
 def test_ddp_matches_one_process(placement, ipc, route):
     class OnGpu(torch.nn.Module):
