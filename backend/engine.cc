@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "allocator/allocator.h"
 #include "base/failure.h"
@@ -74,11 +75,15 @@ absl::Status Engine::RunNowOrInTurn(const Batch& batch) {
 [[gnu::noinline]] Work Engine::Start(std::function<absl::Status(Runner)> batch) {
   if (left_.load()) return Work::Finished(DestroyedError());
   auto completion = std::make_shared<Completion>();
-  const absl::Status status =
-      sequencer_.Enqueue([this, batch = std::move(batch),
-                          earlier = PendingWork()] { return RunBatch(batch, earlier); },
-                         completion);
+  context_->record().AddQueued(1);
+  const absl::Status status = sequencer_.Enqueue(
+      [this, batch = std::move(batch), earlier = PendingWork()] {
+        context_->record().AddQueued(-1);
+        return RunBatch(batch, earlier);
+      },
+      completion);
   if (status.ok()) return {weak_from_this(), std::move(completion), nullptr};
+  context_->record().AddQueued(-1);
   Abort(status);
   return Work::Finished(status);
 }
@@ -104,16 +109,19 @@ absl::Status Engine::RunBatch(const Batch& batch, const std::optional<Event>& ea
 }
 
 absl::Status Engine::RunCollective(const Collective& collective) {
-  const uint64_t number = context_->BeginCall();
   const Call call(collective, context_->rank(), context_->size(),
                   collective.timeout.value_or(context_->timeout()));
+  CallRecord& record = context_->record();
+  const uint64_t number = record.Begin(call);
   const absl::StatusOr<Route> route = collective.device_runner == nullptr
                                           ? communicator_->Run(call)
                                           : collective.device_runner->Run(call, *communicator_);
   if (route.ok()) [[likely]] {
+    record.End(*route);
     traffic_.Count(collective.operation, *route, call.passed_bytes());
     return absl::OkStatus();
   }
+  record.EndInFailure();
   return Explain(call, number, route.status());
 }
 
@@ -179,6 +187,10 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
   } else if (timeout == kForever) {
     sequencer_.Help(completion);  // A thread that runs a task can't leave it when time is up.
   }
+  if (completion.done()) return absl::OkStatus();
+  const int waiters = transfer == nullptr ? 1 : 0;
+  context_->record().AddWaiters(waiters);
+  const absl::Cleanup done_waiting = [&] { context_->record().AddWaiters(-waiters); };
   while (!completion.done()) {
     absl::Status status = completion.Await(std::min(deadline, Deadline::After(kWatchInterval)));
     if (absl::IsCancelled(status)) {

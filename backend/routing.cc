@@ -1,6 +1,9 @@
 #include "backend/routing.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <map>
 #include <string>
 #include <utility>
@@ -28,7 +31,16 @@ struct Plan {
   bool uses_gloo = false;
   std::string why_gloo;
   bool surprising = false;  // The ranks' memory could have been shared, for all that a user knows.
+  std::vector<std::string> machine_names;  // Empty if the ranks were never asked.
 };
+
+// What `shoal status` calls this rank's machine.
+std::string MachineName(const Settings& settings) {
+  if (!settings.machine.empty()) return settings.machine;
+  std::array<char, 256> host = {};
+  gethostname(host.data(), host.size() - 1);
+  return host.data();
+}
 
 Plan EveryRankAlone(int size, std::string why, bool surprising) {
   Plan plan = {.uses_gloo = true, .why_gloo = std::move(why), .surprising = surprising};
@@ -44,10 +56,12 @@ absl::StatusOr<Plan> MakePlan(Rendezvous& rendezvous, const Settings& settings) 
   // A shortage is an error, like any later one. A refusal is a property of the sandbox.
   absl::Status trial = ipc::SharedMemory::Create("shoal-trial", 1).status();
   if (absl::IsResourceExhausted(trial)) return rendezvous.AllGather(trial).status();
-  SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> answers,
-                         rendezvous.AllGather(Encode(settings.machine, trial.message())));
+  SHOAL_ASSIGN_OR_RETURN(
+      const std::vector<std::string> answers,
+      rendezvous.AllGather(Encode(settings.machine, trial.message(), MachineName(settings))));
 
   Plan plan;
+  std::vector<std::string> machine_of_rank(names.size());
   for (const Machine& machine : found) {
     if (!plan.machines.empty() && !plan.surprising) {
       plan.why_gloo = absl::StrCat(
@@ -60,7 +74,7 @@ absl::StatusOr<Plan> MakePlan(Rendezvous& rendezvous, const Settings& settings) 
     for (const int rank : machine.ranks) {
       std::string label;
       std::string refusal;
-      if (!Decode(answers[rank], label, refusal)) {
+      if (!Decode(answers[rank], label, refusal, machine_of_rank[rank])) {
         return absl::DataLossError(names[rank] + " wrote a damaged message");
       }
       if (!refusal.empty()) {
@@ -72,6 +86,9 @@ absl::StatusOr<Plan> MakePlan(Rendezvous& rendezvous, const Settings& settings) 
     for (auto& [label, ranks] : labelled) plan.machines.push_back(std::move(ranks));
   }
   std::ranges::sort(plan.machines);
+  for (const std::vector<int>& ranks : plan.machines) {
+    plan.machine_names.push_back(machine_of_rank[ranks[0]]);
+  }
   plan.uses_gloo = plan.machines.size() > 1;
   if (found.size() == 1) plan.why_gloo = "the ranks differ in SHOAL_MACHINE";
   return plan;
@@ -90,10 +107,12 @@ void Report(const Plan& plan, const RankNames& names, const Settings& settings) 
 
 absl::StatusOr<std::unique_ptr<shm::GroupSegment>> MakeSegment(Rendezvous& rendezvous,
                                                                const Plan& plan,
-                                                               const Topology& topology) {
+                                                               const Topology& topology,
+                                                               RecordMemory& record) {
   if (!plan.uses_gloo || topology.most_ranks() > 1) {
-    return shm::GroupSegment::Create(rendezvous, topology.neighbours());
+    return shm::GroupSegment::Create(rendezvous, topology.neighbours(), &record);
   }
+  record.HoldAlone();
   auto segment = shm::GroupSegment::CreatePrivate(rendezvous.names().Subset(topology.neighbours()));
   return segment.ok() ? std::move(segment) : rendezvous.AllGather(segment.status()).status();
 }
@@ -103,7 +122,9 @@ absl::StatusOr<std::unique_ptr<Network>> Enter(GroupContext& context, Store& sto
                                                Rendezvous& rendezvous, const Plan& plan,
                                                NetworkFactory factory) {
   const Topology& topology = context.topology();
-  SHOAL_ASSIGN_OR_RETURN(auto segment, MakeSegment(rendezvous, plan, topology));
+  auto record =
+      std::make_unique<RecordMemory>(topology, context.names(), context.run(), plan.machine_names);
+  SHOAL_ASSIGN_OR_RETURN(auto segment, MakeSegment(rendezvous, plan, topology, *record));
   std::optional<net::Connector> connector;
   std::unique_ptr<net::ControlConnections> control;
   if (topology.machines() > 1) {
@@ -119,7 +140,8 @@ absl::StatusOr<std::unique_ptr<Network>> Enter(GroupContext& context, Store& sto
                            connector.emplace(store, rendezvous, topology).ConnectControl());
   }
   SHOAL_RETURN_IF_ERROR(context.Enter(
-      std::make_shared<FailureDetector>(topology, std::move(segment), std::move(control))));
+      std::make_shared<FailureDetector>(topology, std::move(segment), std::move(control)),
+      std::move(record)));
   if (!connector) return nullptr;
 
   // No rank is through until all have connected.

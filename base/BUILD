@@ -140,6 +140,7 @@ shoal_library(
     srcs = ["settings.cc"],
     hdrs = ["settings.h"],
     deps = [
+        ":deadline",
         ":fork",
         ":status",
         "@absl",

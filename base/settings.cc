@@ -10,6 +10,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/fork.h"
@@ -32,6 +33,17 @@ absl::StatusOr<bool> Choose(const std::string& name, absl::string_view value, Wo
 
 absl::StatusOr<bool> IsOn(const std::string& name, absl::string_view value) {
   return Choose(name, value, {"0", "false", "off", "no"}, {"1", "true", "on", "yes"});
+}
+
+// A number of seconds, of which 0 means never.
+absl::StatusOr<Duration> SecondsOrNever(const std::string& name, absl::string_view value) {
+  double seconds = 0;
+  if (!absl::EqualsIgnoreCase(value, "off") &&
+      !(absl::SimpleAtod(value, &seconds) && seconds >= 0)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, " is \"", value, "\", but must be a number of seconds, or off"));
+  }
+  return seconds == 0 ? kForever : absl::ToChronoNanoseconds(absl::Seconds(seconds));
 }
 
 struct ReadOnce {
@@ -58,7 +70,7 @@ const absl::StatusOr<Settings>& Settings::OfThisProcess() {
     for (const std::string& name : unknown) {
       SayOnce(name +
               " is ignored. The settings are SHOAL_ROUTE, SHOAL_MACHINE, SHOAL_CUDA_IPC, "
-              "SHOAL_REPLACE_GLOO and SHOAL_VERBOSE");
+              "SHOAL_REPLACE_GLOO, SHOAL_WARN_AFTER and SHOAL_VERBOSE");
     }
   });
   return read.settings;
@@ -80,6 +92,9 @@ absl::StatusOr<Settings> Settings::Parse(const std::vector<std::string>& environ
       SHOAL_ASSIGN_OR_RETURN(settings.cuda_ipc, IsOn(name, value));
     } else if (name == "SHOAL_VERBOSE") {
       SHOAL_ASSIGN_OR_RETURN(settings.verbose, IsOn(name, value));
+    } else if (name == "SHOAL_WARN_AFTER") {
+      if (value.empty()) continue;
+      SHOAL_ASSIGN_OR_RETURN(settings.warn_after, SecondsOrNever(name, value));
     } else if (name != "SHOAL_PYTHON" && name != "SHOAL_REPLACE_GLOO") {
       // The build reads the first of those, and the Python package the second.
       unknown.push_back(name);

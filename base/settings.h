@@ -1,11 +1,13 @@
 #ifndef SHOAL_BASE_SETTINGS_H_
 #define SHOAL_BASE_SETTINGS_H_
 
+#include <chrono>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "base/deadline.h"
 
 namespace shoal {
 
@@ -22,10 +24,11 @@ struct Settings {
   // Those on which a group's ranks must agree, in words.
   std::string Terms() const;
 
-  bool force_gloo = false;  // SHOAL_ROUTE
-  std::string machine;      // SHOAL_MACHINE
-  bool cuda_ipc = false;    // SHOAL_CUDA_IPC
-  bool verbose = false;     // SHOAL_VERBOSE
+  bool force_gloo = false;                         // SHOAL_ROUTE
+  std::string machine;                             // SHOAL_MACHINE
+  bool cuda_ipc = false;                           // SHOAL_CUDA_IPC
+  bool verbose = false;                            // SHOAL_VERBOSE
+  Duration warn_after = std::chrono::seconds(60);  // SHOAL_WARN_AFTER
 };
 
 // Writes a line to standard error, unless this process has written that one before. Thread-safe.

@@ -16,10 +16,11 @@ namespace shoal {
 
 // A call in 24 bytes, whatever the number of ranks.
 struct Signature {
-  static constexpr uint8_t kRefused = 1;    // This rank's own arguments are bad.
-  static constexpr uint8_t kPlaced = 2;     // It has published where its shared buffers lie.
-  static constexpr uint8_t kWithheld = 4;   // It has staged nothing, hoping to be read in place.
-  static constexpr uint8_t kCopiesOut = 8;  // It has a Collective::copy_out.
+  static constexpr uint8_t kRefused = 1;     // This rank's own arguments are bad.
+  static constexpr uint8_t kPlaced = 2;      // It has published where its shared buffers lie.
+  static constexpr uint8_t kWithheld = 4;    // It has staged nothing, hoping to be read in place.
+  static constexpr uint8_t kCopiesOut = 8;   // It has a Collective::copy_out.
+  static constexpr uint8_t kCameLast = 128;  // Between machines: it arrived last on its own.
 
   // Inline, so that its small fields are put together in registers.
   static Signature Of(const Call& call, uint8_t flags = 0) {

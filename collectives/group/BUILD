@@ -17,6 +17,24 @@ shoal_library(
 )
 
 shoal_library(
+    name = "call_record",
+    srcs = ["call_record.cc"],
+    hdrs = ["call_record.h"],
+    deps = [
+        ":record_layout",
+        ":record_memory",
+        "//base:deadline",
+        "//base:thread",
+        "//collectives:buffer",
+        "//collectives:call",
+        "//collectives:route",
+        "//collectives:signature",
+        "//collectives:topology",
+        "@absl",
+    ],
+)
+
+shoal_library(
     name = "failure_detector",
     srcs = ["failure_detector.cc"],
     hdrs = ["failure_detector.h"],
@@ -31,15 +49,24 @@ shoal_library(
 
 shoal_library(
     name = "group_context",
-    srcs = ["group_context.cc"],
-    hdrs = ["group_context.h"],
+    srcs = [
+        "group_context.cc",
+        "long_wait.cc",
+    ],
+    hdrs = [
+        "group_context.h",
+        "long_wait.h",
+    ],
     deps = [
+        ":call_record",
         ":failure_detector",
         "//base:deadline",
         "//base:failure",
         "//base:poll",
+        "//base:settings",
         "//base:status",
         "//base:token",
+        "//collectives:signature",
         "//collectives:topology",
         "//rendezvous:rank_names",
         "@absl",
@@ -52,6 +79,7 @@ shoal_library(
     hdrs = ["group_segment.h"],
     deps = [
         ":layout",
+        ":record_memory",
         "//base:cpus",
         "//base:fork",
         "//base:status",
@@ -72,5 +100,32 @@ shoal_library(
         "//base:token",
         "//collectives:overlap",
         "//collectives:signature",
+    ],
+)
+
+shoal_library(
+    name = "record_layout",
+    hdrs = ["record_layout.h"],
+)
+
+shoal_library(
+    name = "record_memory",
+    srcs = ["record_memory.cc"],
+    hdrs = ["record_memory.h"],
+    deps = [
+        ":record_layout",
+        "//base:fork",
+        "//base:mapping",
+        "//base:status",
+        "//base:token",
+        "//collectives:dtype",
+        "//collectives:operation",
+        "//collectives:reduction",
+        "//collectives:route",
+        "//collectives:signature",
+        "//collectives:topology",
+        "//ipc:shared_memory",
+        "//rendezvous:rank_names",
+        "@absl",
     ],
 )

@@ -21,6 +21,7 @@ class Backoff {
   // caller should sleep instead.
   bool Pause(int peer) {
     if (yields_) {
+      if (give_up_ == Clock::time_point()) Spent();  // The first yield may be the whole wait.
       sched_yield();
       return !Spent();
     }
@@ -41,6 +42,11 @@ class Backoff {
 
   // Whether the next Pause may give the core away, which the caller must not do under a lock.
   bool may_yield() const { return yields_ || polls_ + 1 >= kEagerPolls; }
+
+  // When the wait began, and how long it had lasted at the last look at the clock. The first look
+  // comes after about a microsecond, and until then the wait counts as none.
+  Clock::time_point began() const { return give_up_ - kPatience; }
+  Duration waited() const { return give_up_ == Clock::time_point() ? Duration() : now_ - began(); }
 
   // Starts afresh, after progress.
   void Reset() { give_up_ = {}; }
@@ -75,15 +81,16 @@ class Backoff {
   }
 
   bool Spent() {
-    const Clock::time_point now = Clock::now();
-    if (give_up_ == Clock::time_point()) give_up_ = now + kPatience;
-    return now >= give_up_;
+    now_ = Clock::now();
+    if (give_up_ == Clock::time_point()) give_up_ = now_ + kPatience;
+    return now_ >= give_up_;
   }
 
   const GroupSegment& segment_;
   const bool yields_;
   unsigned polls_ = 0;
   Clock::time_point give_up_;
+  Clock::time_point now_;
 };
 
 }  // namespace shoal::shm

@@ -1,6 +1,8 @@
 #include "collectives/group/group_context.h"
 
+#include <algorithm>
 #include <chrono>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -16,7 +18,9 @@ absl::Status DestroyedError() { return absl::FailedPreconditionError("the group 
 GroupContext::GroupContext(Topology topology, RankNames names, Token run, Duration timeout)
     : topology_(std::move(topology)), names_(std::move(names)), run_(run), timeout_(timeout) {}
 
-absl::Status GroupContext::Enter(std::shared_ptr<FailureDetector> detector) {
+absl::Status GroupContext::Enter(std::shared_ptr<FailureDetector> detector,
+                                 std::unique_ptr<RecordMemory> record) {
+  record_.Open(std::move(record));
   detector_ = std::move(detector);
   const absl::Status started = detector_->Start();
   return started.ok() ? started : FailHere(started);
@@ -27,6 +31,7 @@ void GroupContext::Leave() {
   const std::shared_ptr<FailureDetector> detector = std::move(detector_);
   lock.unlock();
   if (detector != nullptr) detector->Leave(calls());
+  record_.Close();
 }
 
 std::shared_ptr<FailureDetector> GroupContext::DetectorIfEntered() const {
@@ -35,8 +40,26 @@ std::shared_ptr<FailureDetector> GroupContext::DetectorIfEntered() const {
 }
 
 void GroupContext::set_description(std::string description) {
+  record_.SetDescription(description);
   const std::lock_guard lock(mutex_);
   description_ = std::move(description);
+}
+
+std::string GroupContext::InGroup() const {
+  const std::lock_guard lock(mutex_);
+  return description_.empty() ? "" : absl::StrCat(" (in group \"", description_, "\")");
+}
+
+std::string GroupContext::LastCallsOf(absl::Span<const int> ranks) const {
+  constexpr size_t kMostRanks = 4;
+  std::string text;
+  for (const int rank : ranks.subspan(0, kMostRanks)) {
+    const std::string last = record_.LastCallOf(rank);
+    if (last.empty()) continue;
+    absl::StrAppend(&text, text.empty() ? ". The call record shows that " : "; ", names_[rank], " ",
+                    last);
+  }
+  return text;
 }
 
 std::vector<int> GroupContext::late_ranks() const {
@@ -45,6 +68,7 @@ std::vector<int> GroupContext::late_ranks() const {
 }
 
 void GroupContext::NoteLateRanks(std::vector<int> ranks) {
+  record_.NoteLateRanks(ranks);
   const std::lock_guard lock(mutex_);
   late_ranks_ = std::move(ranks);
 }
@@ -54,10 +78,10 @@ absl::Status GroupContext::failure() const {
   if (detector == nullptr) return DestroyedError();
   absl::Status status = detector->failure();
   if (status.ok()) return status;
+  record_.NoteFailure(status.message());
   std::optional<Failure> failure = Failure::Of(status);
-  const std::lock_guard lock(mutex_);
-  if (!failure || description_.empty()) return status;
-  absl::StrAppend(&failure->text, " (in group \"", description_, "\")");
+  if (!failure) return status;
+  failure->text += InGroup();
   return failure->ToStatus(status.code());
 }
 
@@ -72,9 +96,23 @@ absl::Status GroupContext::Attributed(const absl::Status& cause, absl::StatusCod
   return failure.ToStatus(code);
 }
 
+absl::Status GroupContext::WithLastCalls(const absl::Status& cause) const {
+  std::optional<Failure> failure = Failure::Of(cause);
+  // A disagreement quotes every rank's call already.
+  if (!failure || failure->kind == Failure::Kind::kDisagreement) return cause;
+  std::vector<int> faulty;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (std::ranges::count(failure->ranks, names_.Global({rank})[0]) > 0) faulty.push_back(rank);
+  }
+  failure->text += LastCallsOf(faulty);
+  return failure->ToStatus(cause.code());
+}
+
 absl::Status GroupContext::Fail(const absl::Status& cause) {
   if (const std::shared_ptr<FailureDetector> detector = DetectorIfEntered()) {
-    detector->Fail(Attributed(cause, cause.code())).IgnoreError();
+    if (!detector->segment().failed()) {
+      detector->Fail(WithLastCalls(Attributed(cause, cause.code()))).IgnoreError();
+    }
   }
   return failure();
 }

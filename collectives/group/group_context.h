@@ -9,8 +9,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "base/deadline.h"
 #include "base/token.h"
+#include "collectives/group/call_record.h"
 #include "collectives/topology.h"
 #include "rendezvous/rank_names.h"
 
@@ -19,8 +21,8 @@ namespace shoal {
 class FailureDetector;
 
 // What all parts of one rank's membership of a group share, on the host and on a GPU: who the
-// ranks are, the timeout, the count of calls and the first failure. Thread-safe. Never touched by a
-// forked child.
+// ranks are, the timeout, the record of calls and the first failure. Thread-safe. Never touched by
+// a forked child.
 //
 // The first failure on any rank (a death, a timeout, a disagreement, an abort) becomes every
 // rank's, and from then on everything fails at once. Its status carries a Failure.
@@ -33,9 +35,13 @@ class GroupContext {
 
   // Between these two the rank is in the group, and detector() is valid. Whoever keeps a reference
   // to that, or to its parts, must have stopped before Leave. The rest may be used at any time.
-  absl::Status Enter(std::shared_ptr<FailureDetector> detector);
+  absl::Status Enter(std::shared_ptr<FailureDetector> detector,
+                     std::unique_ptr<RecordMemory> record);
   void Leave();
   FailureDetector& detector() const { return *detector_; }
+
+  // Null unless the rank is in the group. It keeps the detector valid past Leave.
+  std::shared_ptr<FailureDetector> DetectorIfEntered() const;
 
   int rank() const { return topology_.rank(); }
   int size() const { return topology_.size(); }
@@ -49,13 +55,17 @@ class GroupContext {
   // What failures call the group.
   void set_description(std::string description);
 
-  // The collectives that have begun. BeginCall is for one thread at a time.
-  uint64_t calls() const { return calls_.load(std::memory_order_relaxed); }
-  uint64_t BeginCall() {
-    const uint64_t number = calls() + 1;
-    calls_.store(number, std::memory_order_relaxed);
-    return number;
-  }
+  // Ends for a message, which may be empty: ` (in group "name")`, and a sentence about the first
+  // few of `ranks`, like ". The call record shows that rank 1 had last finished call 117, barrier".
+  std::string InGroup() const;
+  std::string LastCallsOf(absl::Span<const int> ranks) const;
+
+  // Open from Enter to Leave.
+  CallRecord& record() { return record_; }
+  const CallRecord& record() const { return record_; }
+
+  // The collectives that have begun.
+  uint64_t calls() const { return record_.calls(); }
 
   // The ranks for which the running collective has been waiting long, if any.
   std::vector<int> late_ranks() const;
@@ -79,14 +89,14 @@ class GroupContext {
   absl::Status FailForLostConnection(int rank, const absl::Status& broken);
 
  private:
-  std::shared_ptr<FailureDetector> DetectorIfEntered() const;
   absl::Status Attributed(const absl::Status& cause, absl::StatusCode code) const;
+  absl::Status WithLastCalls(const absl::Status& cause) const;
 
   const Topology topology_;
   const RankNames names_;
   const Token run_;
   std::atomic<Duration> timeout_;
-  std::atomic<uint64_t> calls_{0};
+  CallRecord record_{topology_};
 
   mutable std::mutex mutex_;
   std::shared_ptr<FailureDetector> detector_;

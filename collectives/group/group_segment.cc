@@ -22,49 +22,71 @@ struct ProcessName {
   Token token = Token::Random();
 };
 
-// The memory as the machine's first rank makes it. Empty on the others.
+// A memory as the machine's first rank makes it. Empty on the others.
 struct Founding {
+  absl::Status Offer(absl::StatusOr<std::shared_ptr<ipc::SharedMemory>> made) {
+    SHOAL_ASSIGN_OR_RETURN(memory, std::move(made));
+    SHOAL_ASSIGN_OR_RETURN(offer, ipc::FdExport::Create(memory->fd()));
+    return absl::OkStatus();
+  }
+  Token id() const { return memory != nullptr ? memory->id() : Token(); }
+  ipc::FdHandle handle() const { return offer != nullptr ? offer->handle() : ipc::FdHandle(); }
+
   std::shared_ptr<ipc::SharedMemory> memory;
   std::unique_ptr<ipc::FdExport> offer;
 };
 
-absl::StatusOr<std::string> Announce(int rank, size_t size, Founding& founding) {
+absl::StatusOr<std::string> Announce(int rank, size_t size, Founding& founding,
+                                     const RecordMemory* record, Founding& record_founding) {
   if (size > kMaxRanks) {
     return absl::OutOfRangeError(absl::StrCat("a group may have at most ", kMaxRanks,
                                               " ranks on one machine, and this one has ", size));
   }
   const CpuAllowance cpus = CpuAllowance::OfThisProcess();
-  if (rank != 0) return Encode(cpus, Token(), ipc::FdHandle());
-  SHOAL_ASSIGN_OR_RETURN(founding.memory,
-                         ipc::SharedMemory::Create("shoal-group", Layout(size).total_bytes()));
-  SHOAL_ASSIGN_OR_RETURN(founding.offer, ipc::FdExport::Create(founding.memory->fd()));
-  return Encode(cpus, founding.memory->id(), founding.offer->handle());
+  if (rank == 0) {
+    SHOAL_RETURN_IF_ERROR(
+        founding.Offer(ipc::SharedMemory::Create("shoal-group", Layout(size).total_bytes())));
+    if (record != nullptr) SHOAL_RETURN_IF_ERROR(record_founding.Offer(record->Create()));
+  }
+  return Encode(cpus, founding.id(), founding.handle(), record_founding.id(),
+                record_founding.handle());
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::Create(Rendezvous& rendezvous,
-                                                                   absl::Span<const int> members) {
+                                                                   absl::Span<const int> members,
+                                                                   RecordMemory* record) {
   const int rank =
       static_cast<int>(std::ranges::find(members, rendezvous.rank()) - members.begin());
   const RankNames names = rendezvous.names().Subset(members);
   Founding founding;
-  SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> announcements,
-                         rendezvous.AllGather(Announce(rank, members.size(), founding)));
+  Founding record_founding;
+  SHOAL_ASSIGN_OR_RETURN(
+      const std::vector<std::string> announcements,
+      rendezvous.AllGather(Announce(rank, members.size(), founding, record, record_founding)));
 
   std::unique_ptr<GroupSegment> segment;
   const auto attach = [&]() -> absl::StatusOr<std::string> {
     CpuAllowance cpus;
     Token id;
+    Token record_id;
     ipc::FdHandle handle;
+    ipc::FdHandle record_handle;
     for (auto member = members.rbegin(); member != members.rend(); ++member) {  // The founder last.
       CpuAllowance theirs;
-      if (!Decode(announcements[*member], theirs, id, handle)) {
+      if (!Decode(announcements[*member], theirs, id, handle, record_id, record_handle)) {
         return absl::DataLossError(rendezvous.names()[*member] + " wrote a damaged message");
       }
       cpus.Merge(theirs);
     }
-    auto memory = ipc::SharedMemory::Attach(id, handle, Deadline::After(rendezvous.timeout()));
+    const Deadline deadline = Deadline::After(rendezvous.timeout());
+    if (record != nullptr) {
+      auto calls = ipc::SharedMemory::Attach(record_id, record_handle, deadline);
+      if (!calls.ok()) return Annotate("attaching to the memory of " + names[0], calls.status());
+      SHOAL_RETURN_IF_ERROR(record->Hold(*std::move(calls)));
+    }
+    auto memory = ipc::SharedMemory::Attach(id, handle, deadline);
     if (!memory.ok()) return Annotate("attaching to the memory of " + names[0], memory.status());
     const Layout layout(members.size());
     if ((*memory)->size() != layout.total_bytes()) {

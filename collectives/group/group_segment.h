@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "collectives/group/layout.h"
+#include "collectives/group/record_memory.h"
 #include "ipc/shared_memory.h"
 #include "rendezvous/rank_names.h"
 #include "rendezvous/rendezvous.h"
@@ -30,9 +31,11 @@ class GroupSegment {
   };
 
   // Takes two rounds of `rendezvous`, in which all of its ranks must take part, each with the
-  // `members` of its own machine (ascending). Here, ranks are positions in `members`.
+  // `members` of its own machine (ascending). Here, ranks are positions in `members`. The same
+  // rounds give `record` its memory, unless it is null.
   static absl::StatusOr<std::unique_ptr<GroupSegment>> Create(Rendezvous& rendezvous,
-                                                              absl::Span<const int> members);
+                                                              absl::Span<const int> members,
+                                                              RecordMemory* record = nullptr);
 
   // For a rank that shares memory with no other. It needs no memfd.
   static absl::StatusOr<std::unique_ptr<GroupSegment>> CreatePrivate(RankNames name);

@@ -4,10 +4,10 @@
 #include <chrono>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "base/interrupt.h"
 #include "base/status.h"
 #include "collectives/group/failure_detector.h"
+#include "collectives/group/long_wait.h"
 #include "collectives/hierarchical/scratch.h"
 #include "collectives/shm/shm_communicator.h"
 
@@ -16,6 +16,9 @@ namespace {
 
 // Time for a timeout on another machine to be heard of.
 constexpr Duration kMargin = std::chrono::milliseconds(250);
+
+// More than it takes to find that a request has ended already.
+constexpr Duration kNoWait = std::chrono::microseconds(10);
 
 constexpr Duration Plus(Duration a, Duration b) { return a + std::min(b, kForever - a); }
 
@@ -49,9 +52,13 @@ absl::Status Links::Locally(const Collective& collective, bool awaited) {
   return status.ok() ? status : context_.Fail(status);
 }
 
-absl::Status Links::Await(std::vector<Request>& requests, bool machines) {
+absl::Status Links::Await(std::vector<Request>& requests, bool machines,
+                          absl::FunctionRef<int(int)> held_up_by) {
   const Deadline deadline = Deadline::After(Plus(timeout_, kMargin));
-  const absl::Cleanup forget = [this] { context_.NoteLateRanks({}); };
+  LongWait wait(context_);
+  const Clock::time_point began = Clock::now();
+  Clock::time_point ended = began;
+  std::optional<int> last;  // The last peer that was not there already.
   FailureDetector& detector = context_.detector();
   for (Request& request : requests) {
     const int peer = request.peer();
@@ -74,10 +81,14 @@ absl::Status Links::Await(std::vector<Request>& requests, bool machines) {
                          "the machine of " + context_.names().List(late),
                          "Check the network to it. If it is only slow, raise the timeout"));
       }
-      context_.NoteLateRanks({late.begin(), late.end()});
+      // Each machine begins with the next one, so only the one before a late machine warns.
+      wait.NoteLateRanks({late.begin(), late.end()}, &request == requests.data(), machines);
     }
     if (!request.status().ok()) return context_.FailForLostConnection(peer, request.status());
+    const Clock::time_point before = std::exchange(ended, Clock::now());
+    if (ended - before > kNoWait) last = peer;
   }
+  if (last) context_.record().AddCollectiveWait(held_up_by(*last), ended - began);
   requests.clear();
   return absl::OkStatus();
 }

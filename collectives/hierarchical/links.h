@@ -2,11 +2,13 @@
 #define SHOAL_COLLECTIVES_HIERARCHICAL_LINKS_H_
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/deadline.h"
 #include "collectives/collective.h"
@@ -63,8 +65,19 @@ class Links {
 
   // Waits for requests whose peers stand for their machines, or for themselves, and empties the
   // list if all end well.
-  absl::Status AwaitMachines(std::vector<Request>& requests) { return Await(requests, true); }
-  absl::Status AwaitRanks(std::vector<Request>& requests) { return Await(requests, false); }
+  absl::Status AwaitMachines(std::vector<Request>& requests) {
+    return Await(requests, true, std::identity());
+  }
+  absl::Status AwaitRanks(std::vector<Request>& requests) {
+    return Await(requests, false, std::identity());
+  }
+
+  // As AwaitMachines, but the wait is counted for `held_up_by(peer)`, which is called only if all
+  // end well.
+  absl::Status AwaitMachines(std::vector<Request>& requests,
+                             absl::FunctionRef<int(int)> held_up_by) {
+    return Await(requests, true, held_up_by);
+  }
 
  private:
   // The time that what a rank sent before it died may take to arrive. It stands still while this
@@ -78,7 +91,8 @@ class Links {
     Duration spent_ = {};
   };
 
-  absl::Status Await(std::vector<Request>& requests, bool machines);
+  absl::Status Await(std::vector<Request>& requests, bool machines,
+                     absl::FunctionRef<int(int)> held_up_by);
   absl::Status CheckAllIfNeeded(bool neighbours_too);
 
   GroupContext& context_;

@@ -1,5 +1,6 @@
 #include "collectives/hierarchical/signature_exchange.h"
 
+#include <cstddef>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -46,6 +47,11 @@ absl::StatusOr<SignatureExchange::Result> SignatureExchange::Run(const Call& cal
   SHOAL_RETURN_IF_ERROR(
       links_.Locally(AllGather(BufferOf(BytesOf(own)), BufferOf(entries)), /*awaited=*/false));
   if (!topology_.leads()) links_.EndNeedingAll();
+  const int last = links_.context().record().last_awaited();
+  if (topology_.IsNeighbour(last)) {
+    entries[topology_.IndexOf(last) * sizeof(Entry) + offsetof(Entry, signature.flags)] |=
+        std::byte{Signature::kCameLast};
+  }
 
   // Both are the same on all of a machine's ranks, and if the call is agreed, `eager` is on all.
   const Agreement local = AmongNeighbours(own.signature, entries);
@@ -110,7 +116,14 @@ absl::StatusOr<SignatureExchange::Result> SignatureExchange::ExchangeHeaders(con
   for (const int machine : topology_.others()) {
     sends_.push_back(links_.Send(machine, Tag::kHeader, header));
   }
-  SHOAL_RETURN_IF_ERROR(links_.AwaitMachines(inbox.requests));
+  SHOAL_RETURN_IF_ERROR(links_.AwaitMachines(inbox.requests, [&](int leader) {
+    const int machine = topology_.MachineOf(leader);
+    for (const int rank : topology_.ranks(machine)) {
+      const auto entry = Load<Entry>(HeaderOf(inbox, machine), topology_.IndexOf(rank));
+      if ((entry.signature.flags & Signature::kCameLast) != 0) return rank;
+    }
+    return leader;
+  }));
   links_.EndNeedingAll();
   SHOAL_RETURN_IF_ERROR(links_.AwaitMachines(sends_));
 

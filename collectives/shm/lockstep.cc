@@ -1,12 +1,13 @@
 #include "collectives/shm/lockstep.h"
 
 #include <algorithm>
+#include <chrono>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "base/interrupt.h"
 #include "base/status.h"
 #include "collectives/group/backoff.h"
+#include "collectives/group/long_wait.h"
 
 namespace shoal::shm {
 namespace {
@@ -23,22 +24,42 @@ absl::Status Lockstep::Advance(Duration timeout) {
   ++step_;
   Backoff::NoteCpu(segment_);
   Backoff backoff(segment_, segment_.oversubscribed());
-  for (int late = FirstLate(0); late < segment_.size(); late = FirstLate(late)) {
+  int last = FirstLate(0);
+  if (last < segment_.size()) context_.record().NoteWaitInStep(step_);
+  for (int late = last; late < segment_.size(); late = FirstLate(late)) {
+    last = late;
     if (!backoff.Pause(late)) [[unlikely]] {
-      SHOAL_RETURN_IF_ERROR(SleepUntilComplete(timeout));
+      const absl::Status status = SleepUntilComplete(timeout);
+      if (status.ok()) segment_.group().step_events[step_ % 2].Notify();
+      CountWait(last, Clock::now() - backoff.began());
+      return status;
     }
   }
   // Only a complete step is worth waking for, and the last rank to arrive always sees it complete.
   segment_.group().step_events[step_ % 2].Notify();
+  if (backoff.waited() > Duration::zero()) CountWait(last, backoff.waited());
   return absl::OkStatus();
+}
+
+// The ranks before `late` had arrived when it was last seen to be late. Of the others, the one that
+// came last found nobody late. Asking them costs a cache miss each, which a short wait isn't worth.
+[[gnu::noinline]] void Lockstep::CountWait(int late, Duration waited) {
+  CallRecord& record = context_.record();
+  if (segment_.size() > 2 && waited > std::chrono::microseconds(segment_.size() + 10)) {
+    for (int rank = late; rank < segment_.size(); ++rank) {
+      if (record.WaitedInStep(rank, step_)) continue;
+      late = rank;
+      break;
+    }
+  }
+  record.AddCollectiveWait(context_.topology().neighbours()[late], waited);
 }
 
 absl::Status Lockstep::SleepUntilComplete(Duration timeout) {
   EventCount& event = segment_.group().step_events[step_ % 2];
   const Deadline deadline = Deadline::After(timeout);
   Deadline next_check = Deadline::After(kWatchInterval);
-  const Deadline long_wait = Deadline::After(100 * kWatchInterval);
-  const absl::Cleanup forget = [this] { context_.NoteLateRanks({}); };
+  LongWait wait(context_);
   absl::Status absence;
   while (true) {
     const bool expired = deadline.Expired();
@@ -60,8 +81,7 @@ absl::Status Lockstep::SleepUntilComplete(Duration timeout) {
       if (const absl::Status status = CheckInterrupt(); !status.ok())
         return context_.FailHere(status);
       absence = CheckPeers();
-      // So as to allocate nothing for a rank that was only descheduled.
-      if (long_wait.Expired()) context_.NoteLateRanks(LateRanks());
+      if (wait.is_long()) wait.NoteLateRanks(LateRanks());
       next_check = Deadline::After(kWatchInterval);
     }
   }

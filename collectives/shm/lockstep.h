@@ -69,6 +69,7 @@ class Lockstep {
   }
 
   absl::Status SleepUntilComplete(Duration timeout);
+  void CountWait(int late, Duration waited);
   std::vector<int> LateRanks() const;  // As the group numbers them.
   absl::Status CheckPeers();
 
