@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "allocator/allocator.h"
 #include "base/failure.h"
@@ -11,6 +10,7 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "collectives/call.h"
+#include "collectives/group/long_wait.h"
 #include "stream/stream.h"
 
 namespace shoal {
@@ -37,6 +37,42 @@ absl::Status CheckTransfer(Operation operation, const Buffer& buffer, int peer, 
   }
   return CheckBuffer(buffer);
 }
+
+// Shows in the call record that a thread sleeps until `transfer` ends, or if that is null, until a
+// started collective does.
+class Sleeper {
+ public:
+  Sleeper(GroupContext& context, ProgressEngine& messages, Transfer* transfer)
+      : context_(context), messages_(messages), transfer_(transfer) {
+    if (transfer != nullptr) {
+      message_ = messages.BeginSleep(*transfer);
+    } else {
+      context.record().AddWaiters(1);
+    }
+  }
+  Sleeper(const Sleeper&) = delete;
+  Sleeper& operator=(const Sleeper&) = delete;
+
+  ~Sleeper() {
+    if (transfer_ != nullptr) {
+      messages_.EndSleep(*transfer_, Clock::now() - began_);
+    } else {
+      context_.record().AddWaiters(-1);
+    }
+  }
+
+  void WarnIfLong() {
+    warned_ = warned_ || WarnOfMessage(context_, message_, Clock::now() - began_);
+  }
+
+ private:
+  GroupContext& context_;
+  ProgressEngine& messages_;
+  Transfer* const transfer_;
+  const Clock::time_point began_ = Clock::now();
+  Signature message_;
+  bool warned_ = false;
+};
 
 }  // namespace
 
@@ -188,9 +224,7 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
     sequencer_.Help(completion);  // A thread that runs a task can't leave it when time is up.
   }
   if (completion.done()) return absl::OkStatus();
-  const int waiters = transfer == nullptr ? 1 : 0;
-  context_->record().AddWaiters(waiters);
-  const absl::Cleanup done_waiting = [&] { context_->record().AddWaiters(-waiters); };
+  Sleeper sleeper(*context_, *messages_, transfer);
   while (!completion.done()) {
     absl::Status status = completion.Await(std::min(deadline, Deadline::After(kWatchInterval)));
     if (absl::IsCancelled(status)) {
@@ -202,7 +236,10 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
           .ToStatus();
     }
     if (!status.ok() && deadline.Expired()) return status;
-    if (!status.ok() && transfer != nullptr) Hurry(*transfer);
+    if (!status.ok() && transfer != nullptr) {
+      Hurry(*transfer);
+      sleeper.WarnIfLong();
+    }
   }
   return absl::OkStatus();
 }

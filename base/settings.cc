@@ -35,6 +35,14 @@ absl::StatusOr<bool> IsOn(const std::string& name, absl::string_view value) {
   return Choose(name, value, {"0", "false", "off", "no"}, {"1", "true", "on", "yes"});
 }
 
+// 0 for "auto".
+absl::StatusOr<int> ThreadCount(const std::string& name, absl::string_view value) {
+  if (value.empty() || absl::EqualsIgnoreCase(value, "auto")) return 0;
+  if (int count = 0; absl::SimpleAtoi(value, &count) && count >= 1 && count <= 1024) return count;
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is \"", value, "\", but must be auto, or a number from 1 to 1024"));
+}
+
 // A number of seconds, of which 0 means never.
 absl::StatusOr<Duration> SecondsOrNever(const std::string& name, absl::string_view value) {
   double seconds = 0;
@@ -70,7 +78,7 @@ const absl::StatusOr<Settings>& Settings::OfThisProcess() {
     for (const std::string& name : unknown) {
       SayOnce(name +
               " is ignored. The settings are SHOAL_ROUTE, SHOAL_MACHINE, SHOAL_CUDA_IPC, "
-              "SHOAL_REPLACE_GLOO, SHOAL_WARN_AFTER and SHOAL_VERBOSE");
+              "SHOAL_REPLACE_GLOO, SHOAL_THREADS, SHOAL_WARN_AFTER and SHOAL_VERBOSE");
     }
   });
   return read.settings;
@@ -92,6 +100,8 @@ absl::StatusOr<Settings> Settings::Parse(const std::vector<std::string>& environ
       SHOAL_ASSIGN_OR_RETURN(settings.cuda_ipc, IsOn(name, value));
     } else if (name == "SHOAL_VERBOSE") {
       SHOAL_ASSIGN_OR_RETURN(settings.verbose, IsOn(name, value));
+    } else if (name == "SHOAL_THREADS") {
+      SHOAL_ASSIGN_OR_RETURN(settings.threads, ThreadCount(name, value));
     } else if (name == "SHOAL_WARN_AFTER") {
       if (value.empty()) continue;
       SHOAL_ASSIGN_OR_RETURN(settings.warn_after, SecondsOrNever(name, value));

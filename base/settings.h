@@ -29,6 +29,7 @@ struct Settings {
   bool cuda_ipc = false;                           // SHOAL_CUDA_IPC
   bool verbose = false;                            // SHOAL_VERBOSE
   Duration warn_after = std::chrono::seconds(60);  // SHOAL_WARN_AFTER
+  int threads = 0;                                 // SHOAL_THREADS. 0 leaves the choice to Shoal.
 };
 
 // Writes a line to standard error, unless this process has written that one before. Thread-safe.

@@ -20,6 +20,7 @@ struct Signature {
   static constexpr uint8_t kPlaced = 2;      // It has published where its shared buffers lie.
   static constexpr uint8_t kWithheld = 4;    // It has staged nothing, hoping to be read in place.
   static constexpr uint8_t kCopiesOut = 8;   // It has a Collective::copy_out.
+  static constexpr uint8_t kThreaded = 16;   // It can spread this call over several threads.
   static constexpr uint8_t kCameLast = 128;  // Between machines: it arrived last on its own.
 
   // Inline, so that its small fields are put together in registers.

@@ -14,6 +14,10 @@ namespace shoal {
 // As a receive's source: whichever rank sends first.
 inline constexpr int kAnySource = -1;
 
+namespace record {
+struct Entry;
+}  // namespace record
+
 // One send or receive. Messages match by source and tag, in order within a pair and tag, and must
 // agree on dtype and count. A send is done when its buffer may be reused, which for a small
 // message is before it is received. Once done, whatever the outcome, the buffer is not touched.
@@ -43,6 +47,7 @@ class Transfer : public Completion {
   // The matcher sets the id, and replaces kAnySource with the sender before this is done.
   int peer;
   uint64_t id = 0;
+  record::Entry* entry = nullptr;  // In the call record, if it has one. Valid until it is done.
 
  private:
   std::atomic<Duration> timeout_{kForever};

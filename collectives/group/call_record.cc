@@ -14,6 +14,9 @@ namespace {
 
 using record::State;
 
+// As in ProcessGroup::MonitoredBarrier.
+constexpr uint64_t kArrivalTag = uint64_t{1} << 32;
+
 template <size_t kSize>
 void SetText(record::Text<kSize>& field, absl::string_view text) {
   for (size_t i = 0; i < kSize; ++i) {
@@ -68,6 +71,7 @@ std::string Describe(const Signature& signature) {
   if (static_cast<int>(s.operation) >= kOperationCount) return "an unknown operation";
   const OperationTraits& traits = TraitsOf(s.operation);
   if ((s.flags & Signature::kRefused) != 0) return absl::StrCat(traits.name, "(bad arguments)");
+  if (s.operation > Operation::kBarrier && s.balance == kArrivalTag) return "monitored_barrier";
   if (s.operation == Operation::kBarrier || static_cast<int>(s.dtype) >= kDTypeCount) {
     return traits.name;
   }
@@ -245,11 +249,6 @@ std::string CallRecord::NameLastCollective() const {
   if (memory_ == nullptr) return "";
   const auto call = RecordedCall::In(own_->collectives[calls() % record::kCollectives]);
   return call ? call->Name() : "";
-}
-
-void CallRecord::AddMessageWait(int rank, Duration duration) {
-  const std::lock_guard lock(mutex_);
-  if (memory_ != nullptr) own_waits_[rank].fetch_add(duration.count(), std::memory_order_relaxed);
 }
 
 std::vector<Duration> CallRecord::waited_for() const {

@@ -118,6 +118,11 @@ class CallRecord {
   // Both at once, for a send that needed no wait.
   void AddSentMessage(const Signature& message);
 
+  // Does nothing for kAnySource.
+  void AddMessageWait(int rank, Duration duration) {
+    if (rank >= 0) own_waits_[rank].fetch_add(duration.count(), std::memory_order_relaxed);
+  }
+
   // ---- Calls that are forwarded to NCCL. They have an order of their own, with positions from 1.
 
   // Reserves their memory. Call it before the first AppendForwarded.
@@ -144,8 +149,6 @@ class CallRecord {
 
   // "call 118, all_reduce(1024 x float32, SUM)". Empty before the first.
   std::string NameLastCollective() const;
-
-  void AddMessageWait(int rank, Duration duration);
 
   // How long this rank has waited for each.
   std::vector<Duration> waited_for() const;

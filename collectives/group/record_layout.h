@@ -1,5 +1,5 @@
 // What lies where in the memory of a group's call record. It holds no tensor data and no token.
-// `shoal status` reads it from outside: change python/_shoal_status/record.py, and kFormat, with
+// `shoal status` reads it from outside: change python/_shoal_command/record.py, and kFormat, with
 // it.
 //
 //   Header | a region for each of the machine's ranks | the group, as JSON | a ForwardedRing for

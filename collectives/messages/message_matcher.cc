@@ -64,6 +64,8 @@ void MessageMatcher::Post(std::shared_ptr<Transfer> transfer) {
   ++pending_;
   ++(rank == kAnySource ? any_source_ : peers_[rank].pending);
   transfer->id = ++last_id_;
+  transfer->entry = context_.record().BeginMessage(
+      SignatureOfMessage(transfer->operation, transfer->buffer, rank, transfer->tag));
   if (transfer->operation == Operation::kSend) {
     peers_[rank].queued.push_back({std::move(transfer)});
     Push(rank);
@@ -85,6 +87,7 @@ bool MessageMatcher::TrySend(const Buffer& buffer, int destination, int64_t tag)
     return false;
   }
   peer.channel->Notify();
+  context_.record().AddSentMessage(SignatureOfMessage(Operation::kSend, buffer, destination, tag));
   if (Pull(destination)) Push(destination);  // It may have said kThrottle.
   return true;
 }
@@ -112,6 +115,7 @@ void MessageMatcher::Finish(Transfer& transfer, const absl::Status& status) {
     if (!peers_[transfer.peer].awaited.empty()) peers_[transfer.peer].awaited.erase(transfer.id);
   }
   if (!stalled_.empty()) stalled_.erase(&transfer);
+  context_.record().EndMessage(transfer.entry, transfer.peer, status.ok());
   transfer.Finish(status);
 }
 

@@ -97,16 +97,18 @@ void ProgressEngine::HandOver(bool urgent) {
   if (std::exchange(dormant_, false)) event_.WakeAll();
 }
 
-// Until `finished()`, or `limit`, or until nothing has moved for a while.
+// Until `finished()`, or `limit`, or until nothing has moved for a while. Returns for how long
+// nothing moved.
 template <typename Finished>
-void ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Duration limit,
-                          Finished finished) {
+Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Duration limit,
+                              Finished finished) {
   const Topology& topology = context_.topology();
   const bool local = peer != kAnySource && topology.IsNeighbour(peer);
   // What comes over the network needs a core for the thread that reads it.
   const bool yields = segment_.oversubscribed() || (spans_machines_ && !local);
   shm::Backoff backoff(segment_, yields);
   std::optional<Deadline> deadline;
+  Duration idle = {};
   drivers_.store(drivers_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   event_.Disarm();
   for (int polls = 1; !closed_; ++polls) {
@@ -114,7 +116,10 @@ void ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Duration
     if (finished()) break;
     const bool unlocks = moved || backoff.may_yield();
     if (unlocks) lock.unlock();
-    if (moved) backoff.Reset();
+    if (moved) {
+      idle += backoff.waited();
+      backoff.Reset();
+    }
     bool patient = moved || backoff.Pause(local ? topology.IndexOf(peer) : -1);
     if (polls % 16 == 0) {  // The clock is too slow to read at every poll.
       if (!deadline) deadline = Deadline::After(limit);
@@ -124,9 +129,13 @@ void ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Duration
     if (!patient) break;
   }
   const int others = drivers_.load(std::memory_order_relaxed) - 1;
-  if (!spans_machines_) return drivers_.store(others, std::memory_order_release);
-  drivers_.store(others);
-  if (!closed_) matcher_->Progress();
+  if (spans_machines_) {
+    drivers_.store(others);
+    if (!closed_) matcher_->Progress();
+  } else {
+    drivers_.store(others, std::memory_order_release);
+  }
+  return idle + backoff.waited();
 }
 
 void ProgressEngine::Drive(const Transfer& transfer, Duration limit) {
@@ -135,9 +144,10 @@ void ProgressEngine::Drive(const Transfer& transfer, Duration limit) {
   matcher_->NoteAwaited(transfer);
   if (limit > Duration::zero()) {
     // Bounded, so that the caller gets to look for Ctrl-C during a transfer of many gigabytes.
-    Poll(lock, transfer.peer, std::min(limit, 10 * kWatchInterval),
-         [&] { return transfer.done(); });
+    const Duration idle = Poll(lock, transfer.peer, std::min(limit, 10 * kWatchInterval),
+                               [&] { return transfer.done(); });
     if (closed_) return;
+    if (idle > Duration::zero()) context_.record().AddMessageWait(transfer.peer, idle);
   }
   if (!transfer.done()) {
     matcher_->NoteStalled(transfer);
@@ -146,6 +156,23 @@ void ProgressEngine::Drive(const Transfer& transfer, Duration limit) {
     CheckIfDue();
   }
   HandOver(/*urgent=*/true);
+}
+
+Signature ProgressEngine::BeginSleep(Transfer& transfer) {
+  const std::lock_guard lock(mutex_);
+  const Signature message =
+      SignatureOfMessage(transfer.operation, transfer.buffer, transfer.peer, transfer.tag);
+  if (closed_ || transfer.done()) return message;
+  if (transfer.entry == nullptr) transfer.entry = context_.record().ListMessage(message);
+  if (transfer.entry != nullptr) transfer.entry->awaited = 1;
+  return message;
+}
+
+void ProgressEngine::EndSleep(const Transfer& transfer, Duration slept) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return;
+  context_.record().AddMessageWait(transfer.peer, slept);
+  if (!transfer.done() && transfer.entry != nullptr) transfer.entry->awaited = 0;
 }
 
 void ProgressEngine::CheckIfDue() {

@@ -45,6 +45,11 @@ class ProgressEngine {
   void Drive(const Transfer& transfer, Duration limit);
   void Hurry(const Transfer& transfer) { Drive(transfer, Duration::zero()); }
 
+  // Bracket a thread's sleep on a transfer, for the call record. The first gives the transfer as
+  // the record has it, and the second counts `slept` as a wait for its peer.
+  Signature BeginSleep(Transfer& transfer);
+  void EndSleep(const Transfer& transfer, Duration slept);
+
   // Ends the receives that no message has matched, and returns the transfers that are left.
   std::vector<std::shared_ptr<Transfer>> CancelReceives();
 
@@ -56,7 +61,7 @@ class ProgressEngine {
 
   // These need the lock.
   template <typename Finished>
-  void Poll(std::unique_lock<std::mutex>& lock, int peer, Duration limit, Finished finished);
+  Duration Poll(std::unique_lock<std::mutex>& lock, int peer, Duration limit, Finished finished);
   void HandOver(bool urgent);
   void CheckIfDue();
 

@@ -346,12 +346,17 @@ def test_257_ranks_on_one_machine_are_refused():
         assert "at most 256 ranks on one machine" in error
 
 
-def test_a_group_takes_one_descriptor_and_two_threads():
+@pytest.mark.parametrize(("limit", "records"), [(256, 10), (96, 5)])
+def test_a_group_takes_two_threads_and_a_descriptor_or_two(limit, records):
+    """Call records take a sixteenth of the limit at most, and the world has one already."""
+
     def body(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
         files, threads = len(descriptors()), status_number("Threads")
         for _ in range(10):
             dist.barrier(dist.new_group(), async_op=True).wait()
-        assert (len(descriptors()) - files, status_number("Threads") - threads) == (10, 20)
+        assert len(descriptors()) - files == 10 + records
+        assert status_number("Threads") - threads == 20
 
     run_ranks(1, body)
 
