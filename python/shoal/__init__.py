@@ -4,8 +4,14 @@ Importing it registers the backend, for ``dist.init_process_group("shoal")``.
 """
 
 import importlib
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+# `python -m shoal status` comes here before `__main__`, and must not wait for torch to load. While
+# Python looks for a module to run, the first argument is "-m", and only `orig_argv` has the name.
+if sys.argv[:2] == ["-m", "status"] and sys.orig_argv[-len(sys.argv)] in ("shoal", "-mshoal"):
+    sys.exit(importlib.import_module("_shoal_command").main("python -m shoal"))
 
 from shoal import _backend
 from shoal._collate import collate
