@@ -21,7 +21,7 @@ install tools/gpu_bundle_run.sh $out/run
 objects=(bazel-bin/collectives/cuda_ipc/_objs/image/image.pic.o)
 while read -r source; do
   objects+=("bazel-bin/$(dirname "$source")"/_objs/*/"$(basename "$source" .cc).pic.o")
-done < <(find "${folders[@]}" -name '*.cc' ! -path 'backend/torch/*')
+done < <(find "${folders[@]}" -name '*.cc' ! -path 'backend/torch/*' ! -path 'backend/api/*')
 ar qcs $out/lib/core.a "${objects[@]}"
 ldd $out/bin/group_test | awk '/libabsl|libhwy/ { print $3 }' | xargs cp -t $out/lib
 

@@ -30,8 +30,9 @@ def with_project_headers(source: str) -> list[str]:
     files = [source]
     for file in files:
         for header in re.findall(r'^#include "(.+)"', Path(file).read_text(), re.MULTILINE):
-            if header not in files and Path(header).exists():
-                files.append(header)
+            for path in (header, f"include/{header}"):
+                if path not in files and Path(path).exists():
+                    files.append(path)
     return files
 
 
@@ -44,7 +45,7 @@ def compiler_flags(links: Path) -> list[str]:
     system += Path("/usr/include").glob("*/mpi")
     # Highway would parse its kernels once for each instruction set.
     defines = ["-DHWY_COMPILE_ONLY_STATIC", "-DOMPI_SKIP_MPICXX"]
-    return ["-std=c++20", "-I.", *defines, *(f"-isystem{folder}" for folder in system)]
+    return ["-std=c++20", "-I.", "-Iinclude", *defines, *(f"-isystem{folder}" for folder in system)]
 
 
 def batches(sources: list[str]) -> list[list[str]]:
@@ -120,7 +121,7 @@ def main() -> None:
         return [file for file in files if re.search(pattern, file)]
 
     cc, python = matching(r"\.(cc|cu|h)$"), matching(r"\.pyi?$")
-    starlark = matching(r"(^|/)(BUILD|WORKSPACE)$|\.bzl$")
+    starlark = matching(r"(^|/)(BUILD|WORKSPACE)$|\.(bzl|bazel)$")
     ruff = [sys.executable, "-m", "ruff"]
     if arguments.format:
         results = {
