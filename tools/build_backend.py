@@ -6,7 +6,6 @@ setuptools runs on a temporary copy of the sources, so that a build leaves nothi
 import contextlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +19,13 @@ from setuptools import build_meta
 
 ROOT = Path(__file__).resolve().parent.parent
 BAZEL = ["bash", str(ROOT / "tools/bazel.sh")]
+LIBRARIES = ("_C.so", "libshoal.so.0")
+PROGRESS = [
+    "--show_progress",
+    "--curses=no",
+    "--show_progress_rate_limit=5",
+    "--progress_report_interval=10",
+]
 OLDEST_TORCH = (2, 11)
 ANY_TORCH = "torch>={}.{}".format(*OLDEST_TORCH)
 
@@ -67,39 +73,28 @@ def _probe(python: str, environment: dict[str, str]) -> Torch | None:
     return Torch(python, environment, version, Path(found["python_headers"]))
 
 
-def _target_pythons() -> Iterator[str]:
-    """The interpreters that may own the environment being installed into, likeliest first."""
-    if not re.search(r"build-env-|/builds-v\d", sys.prefix):
-        yield sys.executable
-        return
-    # `python -m build` and uv run this in a throwaway virtual environment.
-    installer = Path(f"/proc/{os.getppid()}")
-    program = os.fsdecode((installer / "cmdline").read_bytes().partition(b"\0")[0])
-    if re.search(r"/python[^/]*$", program):
-        yield str((installer / "cwd").resolve() / program)
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        if variable in os.environ:
-            yield f"{os.environ[variable]}/bin/python"
-
-
-def _target_torch() -> Torch | None:
+def _target_torch(settings: Settings) -> Torch | None:
     """The torch of the environment being installed into, which build isolation hides."""
     environment = dict(os.environ)
     if "pip-build-env-" in environment.get("PYTHONPATH", ""):
         del environment["PYTHONPATH"]
         environment.pop("PYTHONNOUSERSITE", None)
-    if python := environment.get("SHOAL_PYTHON"):
-        return _probe(shutil.which(python) or python, environment) or sys.exit(
-            f"SHOAL_PYTHON ({python}) must be the same version of Python as {sys.executable}, "
-            "with torch installed."
+    if named := (settings or {}).get("python") or environment.get("SHOAL_PYTHON"):
+        python = named if isinstance(named, str) else named[-1]
+        return _probe(os.path.abspath(shutil.which(python) or python), environment) or sys.exit(
+            f"{python}, which SHOAL_PYTHON or `-C python=` names, must be the same version of "
+            f"Python as {sys.executable}, with torch installed."
         )
-    return next(filter(None, (_probe(python, environment) for python in _target_pythons())), None)
+    # pip runs this with the target's interpreter. uv and `python -m build` use a temporary one.
+    active = [environment.get(variable) for variable in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+    pythons = [sys.executable, *(f"{prefix}/bin/python" for prefix in active if prefix)]
+    return next(filter(None, (_probe(python, environment) for python in pythons)), None)
 
 
-def _torch() -> Torch:
+def _torch(settings: Settings) -> Torch:
     """The target's torch, or else the one that the installer fetched for this build."""
     return (
-        _target_torch()
+        _target_torch(settings)
         or _probe(sys.executable, dict(os.environ))
         or sys.exit(
             f"torch is not installed. Install it with: {sys.executable} -m pip install torch"
@@ -128,24 +123,31 @@ def _check_tools(python_headers: Path) -> None:
         )
 
 
-def _compile(torch: Torch, package: Path) -> None:
-    """Builds the extension into the folder `package`."""
-    _check_tools(torch.python_headers)
+def compile_package(python: str, environment: dict[str, str], package: Path, *flags: str) -> None:
+    """Builds the core, and the adapter for the torch of `python`, into the folder `package`."""
     with tempfile.TemporaryDirectory(prefix="shoal-bazel-") as output_base:
         # --batch starts no server.
-        command = [*BAZEL, "--batch", f"--output_base={output_base}", "build"]
-        command += ["--experimental_convenience_symlinks=ignore", "//backend/torch:_C.so"]
-        environment = torch.environment | {"SHOAL_PYTHON": torch.python}
+        command = [*BAZEL, "--batch", f"--output_base={output_base}", "build", *PROGRESS, *flags]
+        command += ["--experimental_convenience_symlinks=ignore"]
+        command += [f"//backend/package:{name}" for name in LIBRARIES]
+        environment = environment | {"SHOAL_PYTHON": python}
         if subprocess.run(command, cwd=ROOT, env=environment).returncode != 0:
             sys.exit("Bazel could not build Shoal. Its messages are above.")
-        (library,) = Path(output_base).glob("execroot/*/bazel-out/*/bin/backend/torch/_C.so")
-        # A running program may have the old file mapped.
-        (package / "_C.so").unlink(missing_ok=True)
-        shutil.copyfile(library, package / "_C.so")
+        (built,) = Path(output_base).glob("execroot/*/bazel-out/*/bin/backend/package")
+        for name in LIBRARIES:
+            # A running program may have the old file mapped.
+            (package / name).unlink(missing_ok=True)
+            shutil.copyfile(built / name, package / name)
+
+
+def _compile(torch: Torch, package: Path) -> None:
+    _check_tools(torch.python_headers)
+    print(f"Compiling Shoal for {torch.requirement}, from {torch.python}", flush=True)
+    compile_package(torch.python, torch.environment, package)
 
 
 @contextlib.contextmanager
-def _staged(requirement: str) -> Iterator[Path]:
+def staged(requirement: str) -> Iterator[Path]:
     """Enters a copy of the sources that is a setuptools project with this one requirement."""
     ignored = [line.strip("/") for line in (ROOT / ".gitignore").read_text().splitlines()]
     previous = Path.cwd()
@@ -163,7 +165,7 @@ def _staged(requirement: str) -> Iterator[Path]:
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
     """Asks for a torch only when the target has none."""
-    if _target_torch():
+    if _target_torch(config_settings):
         return []
     _check_tools(Path(sysconfig.get_path("include")))  # before a download of gigabytes
     return [ANY_TORCH]
@@ -174,7 +176,7 @@ def prepare_metadata_for_build_wheel(
 ) -> str:
     """Writes the wheel's metadata without compiling."""
     destination = os.path.abspath(metadata_directory)
-    with _staged(_torch().requirement):
+    with staged(_torch(config_settings).requirement):
         return build_meta.prepare_metadata_for_build_wheel(destination)
 
 
@@ -182,8 +184,8 @@ def build_wheel(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     """Builds a wheel for this Python and one minor version of torch."""
-    torch, destination = _torch(), os.path.abspath(wheel_directory)
-    with _staged(torch.requirement) as stage:
+    torch, destination = _torch(config_settings), os.path.abspath(wheel_directory)
+    with staged(torch.requirement) as stage:
         _compile(torch, stage / "python/shoal")
         return build_meta.build_wheel(destination)
 
@@ -192,9 +194,9 @@ def build_editable(
     wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
 ) -> str:
     """Builds the extension in place, and a wheel that points at the checkout."""
-    torch, destination = _torch(), os.path.abspath(wheel_directory)
+    torch, destination = _torch(config_settings), os.path.abspath(wheel_directory)
     _compile(torch, ROOT / "python/shoal")
-    with _staged(torch.requirement) as stage:
+    with staged(torch.requirement) as stage:
         shutil.rmtree(stage / "python")
         (stage / "python").symlink_to(ROOT / "python")
         return build_meta.build_editable(destination)
@@ -203,7 +205,7 @@ def build_editable(
 def build_sdist(sdist_directory: str, config_settings: Settings = None) -> str:
     """Archives everything that git does not ignore."""
     destination = os.path.abspath(sdist_directory)
-    with _staged(ANY_TORCH):
+    with staged(ANY_TORCH):
         return build_meta.build_sdist(destination)
 
 

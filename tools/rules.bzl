@@ -1,5 +1,7 @@
 """C++ rules that carry Shoal's compiler flags, so that they hold in a dependent workspace too."""
 
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+
 COPTS = [
     "-std=c++20",
     "-Wall",
@@ -10,16 +12,31 @@ COPTS = [
     "-ffp-contract=off",
 ]
 
-def shoal_library(name, copts = [], **kwargs):
+# For code in libshoal.so, whose version script decides what is exported.
+EXPORTED_COPTS = [
+    "-fvisibility=default",
+    "-fvisibility-inlines-hidden",
+    "-fno-semantic-interposition",
+]
+
+# The tag of a library whose sources package.bzl must not merge with others.
+COMPILED_ALONE = "compiled_alone"
+
+def shoal_library(name, copts = [], tags = [], **kwargs):
+    """A C++ library that does not include torch."""
+    if (copts or "textual_hdrs" in kwargs) and not kwargs.get("testonly"):
+        copts = EXPORTED_COPTS + copts
+        tags = [COMPILED_ALONE] + tags
+
     # A shared library of it, which a dependent project's tests would link, exports nothing.
-    native.cc_library(name = name, copts = COPTS + copts, linkstatic = True, **kwargs)
+    cc_library(name = name, copts = COPTS + copts, linkstatic = True, tags = tags, **kwargs)
 
 def shoal_binary(name, copts = [], **kwargs):
-    native.cc_binary(name = name, copts = COPTS + copts, **kwargs)
+    cc_binary(name = name, copts = COPTS + copts, **kwargs)
 
 def shoal_test(name, deps = [], copts = [], **kwargs):
     """A GoogleTest program, built from `name`.cc."""
-    native.cc_test(
+    cc_test(
         name = name,
         srcs = [name + ".cc"],
         # Test bodies are not what is measured, and they compile twice as fast this way.
@@ -63,6 +80,7 @@ def shoal_python_extension(name, srcs = [], deps = [], **kwargs):
         linkopts = ["-Wl,--version-script=$(location {})".format(exports)],
         linkshared = True,
         tags = ["manual"],
+        visibility = ["//:__subpackages__"],
         deps = deps + [exports, "@torch//:python"],
         **kwargs
     )
