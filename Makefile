@@ -8,6 +8,8 @@ RUN := "$(ENV)/bin/python"
 MATRIX := py310 openblas 2.14 newest
 TRANSFORMERS := $(shell grep -E '^(transformers|accelerate)==' tests/frameworks/requirements.txt)
 
+PREFIX ?= /usr/local
+
 export BAZEL PYTHON TORCH_ENV
 # Targets run the installed package, never the source folder.
 unexport PYTHONPATH SHOAL_PYTHON
@@ -15,10 +17,19 @@ unexport PYTHONPATH SHOAL_PYTHON
 .NOTPARALLEL:
 .PHONY: demo test test-cc test-python test-matrix test-outside bench conformance lint format extension
 .PHONY: test-frameworks test-gpu-sim sanitize fuzz model soak gpu-bundle
+.PHONY: wheel test-wheel install test-install
 .PHONY: build-tools test-tools lint-tools sanitizer-tools model-tools package
 
 demo: package
 	$(RUN) examples/train_ddp.py $(ARGS)
+
+wheel: build-tools
+	@tools/setup.sh wheel_tools "$(ENV)-wheel"
+	"$(ENV)-wheel/bin/python" -B tools/build_wheel.py $(ARGS)
+
+install: build-tools
+	@tools/setup.sh apt libgloo-dev
+	tools/install.sh "$(DESTDIR)$(PREFIX)"
 
 test: test-cc test-python
 
@@ -52,6 +63,17 @@ test-frameworks: build-tools
 
 test-outside: test-tools
 	tests/outside_project.sh $(ARGS)
+
+test-install: test-tools
+	@tools/setup.sh apt cmake pkgconf
+	tools/setup.sh python "$(ENV)" pytest
+	$(RUN) -m pytest tests/install $(ARGS)
+
+# Tests the file that `make wheel` has written.
+test-wheel:
+	@tools/setup.sh apt binutils debootstrap util-linux
+	@tools/setup.sh wheel_tools "$(ENV)-wheel" pytest
+	"$(ENV)-wheel/bin/python" -m pytest tests/wheel $(ARGS)
 
 sanitize: sanitizer-tools
 	tools/sanitize.sh thread

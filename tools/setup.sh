@@ -7,6 +7,8 @@
 #   setup.sh torch_env NAME               the Python and torch that TORCH_ENV=NAME stands for
 #   setup.sh python ENV [REQUIREMENT...]  an environment with torch and the requirements
 #   setup.sh shoal ENV                    this checkout, as a package in that environment
+#   setup.sh conda NAME PACKAGE...        a folder with those packages from conda-forge
+#   setup.sh wheel_tools ENV [REQUIREMENT...]  what builds the portable wheel, and no torch
 set -euo pipefail
 cd "$(dirname "$0")/.."
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/shoal
@@ -122,11 +124,31 @@ install_shoal() {
       -prune -o -type f -print0 | sort -z | xargs -0 sha256sum .bazelrc
   } | sha256sum)
   [[ $(cat "$env/.shoal" 2>/dev/null) == "$inputs" ]] && return
-  echo "Building Shoal and installing it in $env (minutes, the first time)"
+  echo "Building Shoal and installing it in $env"
   rm -f "$env/.shoal"
-  "$env/bin/python" -m pip install -q --disable-pip-version-check --no-build-isolation --no-deps \
-    --force-reinstall .
+  # Only with -v does pip pass on Bazel's progress. The rest of its output is shown if it fails.
+  "$env/bin/python" -m pip install -v --disable-pip-version-check --no-build-isolation --no-deps \
+    --force-reinstall . 2>&1 | tee "$env/build.log" |
+    sed -nuE '/^ *(Analyzing:|\[[0-9]+ \/ [0-9]+\]|Successfully installed)/p' ||
+    fail "$(cat "$env/build.log")"
   echo "$inputs" >"$env/.shoal"
+}
+
+# The compiler targets glibc 2.28. tools/build_wheel.py says what the old C++ library is for.
+install_wheel_tools() {
+  local env=$1 base
+  [[ $(uname -m) == x86_64 ]] || fail "The portable wheel is for x86-64. Here, use: pip install ."
+  install_conda manylinux-compiler gxx_impl_linux-64=12 sysroot_linux-64=2.28 \
+    libabseil-static=20220623 && install_conda manylinux-libstdcxx libstdcxx-ng=7.3 ||
+    fail "The portable wheel needs micromamba, mamba or conda, to fetch a compiler from conda-forge."
+  base=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable, sys.version)')
+  if [[ $(cat "$env/.base" 2>/dev/null) != "$base" ]]; then
+    [[ $base != /usr/bin/* ]] || install_apt python3-dev python3-venv
+    "${PYTHON:-python3}" -m venv --clear "$env"
+    echo "$base" >"$env/.base"
+  fi
+  "$env/bin/python" -m pip install -q --disable-pip-version-check "setuptools>=77" auditwheel \
+    patchelf "${@:2}"
 }
 
 # Two runs of make may need one environment at once.
