@@ -35,6 +35,17 @@ shoal_library(
 )
 
 shoal_library(
+    name = "core_share",
+    srcs = ["core_share.cc"],
+    hdrs = ["core_share.h"],
+    deps = [
+        "//base:cpus",
+        "//base:fork",
+        "@absl",
+    ],
+)
+
+shoal_library(
     name = "failure_detector",
     srcs = ["failure_detector.cc"],
     hdrs = ["failure_detector.h"],
@@ -78,9 +89,9 @@ shoal_library(
     srcs = ["group_segment.cc"],
     hdrs = ["group_segment.h"],
     deps = [
+        ":core_share",
         ":layout",
         ":record_memory",
-        "//base:cpus",
         "//base:fork",
         "//base:status",
         "//base:wire",

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "base/cpus.h"
 #include "base/fork.h"
 #include "base/status.h"
 #include "base/wire.h"
@@ -42,14 +41,13 @@ absl::StatusOr<std::string> Announce(int rank, size_t size, Founding& founding,
     return absl::OutOfRangeError(absl::StrCat("a group may have at most ", kMaxRanks,
                                               " ranks on one machine, and this one has ", size));
   }
-  const CpuAllowance cpus = CpuAllowance::OfThisProcess();
   if (rank == 0) {
     SHOAL_RETURN_IF_ERROR(
         founding.Offer(ipc::SharedMemory::Create("shoal-group", Layout(size).total_bytes())));
     if (record != nullptr) SHOAL_RETURN_IF_ERROR(record_founding.Offer(record->Create()));
   }
-  return Encode(cpus, founding.id(), founding.handle(), record_founding.id(),
-                record_founding.handle());
+  return Encode(CoreShare::Claim::OfThisProcess(), founding.id(), founding.handle(),
+                record_founding.id(), record_founding.handle());
 }
 
 }  // namespace
@@ -68,17 +66,16 @@ absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::Create(Rendezvous& r
 
   std::unique_ptr<GroupSegment> segment;
   const auto attach = [&]() -> absl::StatusOr<std::string> {
-    CpuAllowance cpus;
+    std::vector<CoreShare::Claim> claims(members.size());
     Token id;
     Token record_id;
     ipc::FdHandle handle;
     ipc::FdHandle record_handle;
-    for (auto member = members.rbegin(); member != members.rend(); ++member) {  // The founder last.
-      CpuAllowance theirs;
-      if (!Decode(announcements[*member], theirs, id, handle, record_id, record_handle)) {
-        return absl::DataLossError(rendezvous.names()[*member] + " wrote a damaged message");
+    for (size_t index = members.size(); index-- > 0;) {  // The founder last.
+      const int member = members[index];
+      if (!Decode(announcements[member], claims[index], id, handle, record_id, record_handle)) {
+        return absl::DataLossError(rendezvous.names()[member] + " wrote a damaged message");
       }
-      cpus.Merge(theirs);
     }
     const Deadline deadline = Deadline::After(rendezvous.timeout());
     if (record != nullptr) {
@@ -97,7 +94,7 @@ absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::Create(Rendezvous& r
     SHOAL_RETURN_IF_ERROR((*memory)->Reserve(begin, layout.RingAt(rank, 0) - begin));
     SHOAL_RETURN_IF_ERROR((*memory)->TakeLivenessLock(rank));
     segment.reset(
-        new GroupSegment(rank, names, members.size() > cpus.cores(), *memory, (*memory)->data()));
+        new GroupSegment(rank, names, CoreShare(claims, rank), *memory, (*memory)->data()));
     return "";
   };
   SHOAL_RETURN_IF_ERROR(rendezvous.AllGather(attach()).status());
@@ -109,15 +106,16 @@ absl::StatusOr<std::unique_ptr<GroupSegment>> GroupSegment::CreatePrivate(RankNa
                           MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) return ErrnoError("mapping a group's memory");
   return std::unique_ptr<GroupSegment>(
-      new GroupSegment(0, std::move(name), false, nullptr, static_cast<std::byte*>(base)));
+      new GroupSegment(0, std::move(name), CoreShare({CoreShare::Claim::OfThisProcess()}, 0),
+                       nullptr, static_cast<std::byte*>(base)));
 }
 
-GroupSegment::GroupSegment(int rank, RankNames names, bool oversubscribed,
+GroupSegment::GroupSegment(int rank, RankNames names, CoreShare cores,
                            std::shared_ptr<ipc::SharedMemory> memory, std::byte* base)
     : rank_(rank),
       names_(std::move(names)),
       layout_(size()),
-      oversubscribed_(oversubscribed),
+      cores_(std::move(cores)),
       memory_(std::move(memory)),
       base_(base) {
   own_header().process = PerProcess<ProcessName>().token;

@@ -5,6 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "collectives/group/core_share.h"
 #include "collectives/group/layout.h"
 #include "collectives/group/record_memory.h"
 #include "ipc/shared_memory.h"
@@ -49,8 +50,9 @@ class GroupSegment {
   const RankNames& names() const { return names_; }
   const Layout& layout() const { return layout_; }
 
-  // Whether the ranks outnumber the cores that they may use. The same on all of them.
-  bool oversubscribed() const { return oversubscribed_; }
+  // See CoreShare.
+  bool oversubscribed() const { return cores_.oversubscribed(); }
+  int own_cores() const { return cores_.own_cores(); }
 
   template <typename T>
   T& At(size_t offset) const {
@@ -70,13 +72,13 @@ class GroupSegment {
   bool Alive(int rank) const;
 
  private:
-  GroupSegment(int rank, RankNames names, bool oversubscribed,
+  GroupSegment(int rank, RankNames names, CoreShare cores,
                std::shared_ptr<ipc::SharedMemory> memory, std::byte* base);
 
   const int rank_;
   const RankNames names_;
   const Layout layout_;
-  const bool oversubscribed_;
+  const CoreShare cores_;
   const std::shared_ptr<ipc::SharedMemory> memory_;  // Null if it is private.
   std::byte* const base_;
 };

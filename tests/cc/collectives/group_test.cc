@@ -6,6 +6,7 @@
 #include "base/unique_fd.h"
 #include "base/version.h"
 #include "base/wire.h"
+#include "collectives/group/core_share.h"
 #include "collectives/group/group_segment.h"
 #include "collectives/messages/channel.h"
 #include "collectives/net/control_handshake.h"
@@ -52,6 +53,36 @@ Frame 32: bytes@8 id@16 type@24 dtype@25 length@26 sequence@28
 ControlAddress 56: size@16 storage@24
 3 ranks: 4755968 3702656 6860800 12517376
 counts: 11 21 9 10 65536)");
+}
+
+TEST(CoreShare, DividesEachCoreAmongTheRanksThatMayUseIt) {
+  const auto own_cores = [](const std::vector<CpuAllowance>& ranks) {
+    std::vector<shm::CoreShare::Claim> claims(ranks.size());
+    for (size_t rank = 0; rank < ranks.size(); ++rank) claims[rank].cpus = ranks[rank];
+    const shm::CoreShare share(claims, 0);
+    return share.oversubscribed() ? 0 : share.own_cores();
+  };
+  EXPECT_EQ(own_cores({{{0x3f}}, {{0x3f}}, {{0x3f}}}), 2);
+  EXPECT_EQ(own_cores({{{0x0f}}, {{0xf0}}}), 4);
+  EXPECT_EQ(own_cores({{{0x0f}}, {{0xfc}}}), 3);
+  EXPECT_EQ(own_cores({{{0x0f}}, {{0xf0}, 5}}), 2);
+  EXPECT_EQ(own_cores({{{0x03}}, {{0x03}}, {{0x03}}}), 0);
+}
+
+TEST(CoreShare, PairInALargerJobKnowsThatTheCoresAreTaken) {
+  using Claim = shm::CoreShare::Claim;
+  const Claim roomy = {{{0xff}}};
+  const auto pair = [&] {
+    const Claim own = {roomy.cpus, Claim::OfThisProcess().cores_in_other_groups};
+    return shm::CoreShare({own, roomy}, 0);
+  };
+  {
+    const shm::CoreShare world(std::vector(4, roomy), 0);
+    EXPECT_EQ(pair().own_cores(), 2);
+    const shm::CoreShare larger(std::vector(9, roomy), 0);
+    EXPECT_TRUE(pair().oversubscribed());
+  }
+  EXPECT_EQ(pair().own_cores(), 4);
 }
 
 TEST(Failure, SurvivesAnnotationAndTheWire) {
