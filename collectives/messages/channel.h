@@ -3,6 +3,7 @@
 #ifndef SHOAL_COLLECTIVES_MESSAGES_CHANNEL_H_
 #define SHOAL_COLLECTIVES_MESSAGES_CHANNEL_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,7 +14,7 @@
 
 namespace shoal {
 
-// A message up to this size is eager: it travels with its envelope, and ends without its receive.
+// A message up to this size is small on every channel: it ends without its receive.
 inline constexpr size_t kEagerBytes = size_t{64} << 10;
 
 struct Frame {
@@ -85,8 +86,10 @@ class Channel {
   // Once this has returned, no memory of a bulk transfer is touched. The channel is of no more use.
   virtual void Stop() {}
 
+  bool IsSmall(size_t bytes) const { return bytes <= std::max(eager_bytes, kEagerBytes); }
+
   const bool remote;
-  const size_t eager_bytes;
+  const size_t eager_bytes;  // Up to this size, a message travels with its envelope.
 };
 
 }  // namespace shoal

@@ -153,7 +153,7 @@ bool MessageMatcher::WriteSend(Peer& peer, Outgoing& outgoing, bool accepted, si
   if (!accepted && outgoing.sent == 0 && (data.size() > channel.eager_bytes || peer.throttles_us)) {
     if (!channel.Write(frame, {})) return false;
     Spend(allowance, 0);
-    if (data.size() <= kEagerBytes) channel.Wake();  // It may have room without a receive.
+    if (channel.IsSmall(data.size())) channel.Wake();  // It may have room without a receive.
     peer.announced.emplace(send.id, std::move(outgoing.send));
     probe_due_ |= !peer.awaited.empty();
     return true;
@@ -274,7 +274,7 @@ void MessageMatcher::OnEnvelope(int source, const Frame& envelope) {
     Accept(message);
   } else {
     probe_due_ = true;
-    if (envelope.bytes <= kEagerBytes) small_unaccepted_.emplace(message.order, &message);
+    if (IsSmall(message)) small_unaccepted_.emplace(message.order, &message);
     AcceptSmallMessages();
   }
   if (peer.throttled ? small_bytes_ <= kBudgetBytes / 2 : small_bytes_ > kBudgetBytes) {
@@ -373,13 +373,24 @@ bool MessageMatcher::Bind(Transfer& receive, int source, const Frame& envelope) 
   return false;
 }
 
+bool MessageMatcher::IsSmall(const Incoming& message) const {
+  return peers_[message.source].channel->IsSmall(message.envelope.bytes);
+}
+
+bool MessageMatcher::NeedsAnswer(const Transfer& transfer) const {
+  if (transfer.operation == Operation::kSend) return true;
+  const size_t bytes = transfer.buffer.bytes();
+  return transfer.peer == kAnySource ? bytes > kEagerBytes
+                                     : !peers_[transfer.peer].channel->IsSmall(bytes);
+}
+
 bool MessageMatcher::Fits(const Incoming& message) const {
   const size_t bytes = message.envelope.bytes;
-  return small_bytes_ + (bytes > kEagerBytes ? large_bytes_ : 0) + bytes <= kBudgetBytes;
+  return small_bytes_ + (IsSmall(message) ? 0 : large_bytes_) + bytes <= kBudgetBytes;
 }
 
 size_t& MessageMatcher::HeapBytesFor(const Incoming& message) {
-  return message.envelope.bytes > kEagerBytes ? large_bytes_ : small_bytes_;
+  return IsSmall(message) ? small_bytes_ : large_bytes_;
 }
 
 bool MessageMatcher::MakeRoom(Incoming& message) {

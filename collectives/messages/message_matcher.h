@@ -66,6 +66,9 @@ class MessageMatcher {
   void EndUnmatchedReceives(const absl::Status& status);
   void EndAll(const absl::Status& status);
 
+  // Whether a peer may be held up until this rank next moves a pending `transfer`.
+  bool NeedsAnswer(const Transfer& transfer) const;
+
   // Whether there is anything that a peer's next frame could move on.
   bool busy() const { return pending_ + chores_ > 0; }
   std::vector<std::shared_ptr<Transfer>> PendingTransfers() const;
@@ -148,6 +151,7 @@ class MessageMatcher {
   void Confirm(int source, const Frame& envelope);
   void Deliver(Incoming& message);
   size_t& HeapBytesFor(const Incoming& message);
+  bool IsSmall(const Incoming& message) const;
   bool Fits(const Incoming& message) const;
 
   // Waits that a message in the heap would end.

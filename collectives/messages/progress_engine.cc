@@ -73,8 +73,7 @@ bool ProgressEngine::Post(const std::shared_ptr<Transfer>& transfer) {
   shm::Backoff::NoteCpu(segment_);
   // A receive of an eager message holds nobody up, and is usually waited for at once. Its message
   // would then wake the thread for nothing, so that finds it at its next tick instead.
-  HandOver(!transfer->done() &&
-           (transfer->operation == Operation::kSend || transfer->buffer.bytes() > kEagerBytes));
+  HandOver(!transfer->done() && matcher_->NeedsAnswer(*transfer));
   return true;
 }
 

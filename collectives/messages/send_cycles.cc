@@ -62,7 +62,7 @@ void MessageMatcher::BreakCycle(int origin, uint64_t round) {
     Reply(visit.source, {.tag = origin, .bytes = round, .type = Frame::Type::kCycle});
   if (found == peer.incoming.end() || found->second.accepted) return;
   Incoming& message = found->second;
-  const bool first_large = message.envelope.bytes > kEagerBytes && large_bytes_ == 0;
+  const bool first_large = !IsSmall(message) && large_bytes_ == 0;
   if (round % 2 == 1 || first_large || Fits(message)) Accept(message);
 }
 

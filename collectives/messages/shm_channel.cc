@@ -23,10 +23,10 @@ static_assert(sizeof(Cell) == kCacheLine && offsetof(Frame, sequence) + 4 == siz
 // In a frame's sequence number: its data lies in the traded area.
 constexpr uint32_t kTraded = 1U << 31;
 
-// The traded area is the end of the ring from the lower rank to the higher, if that has the room.
-size_t TradedBytes(const shm::Layout& layout) {
-  return layout.ring_bytes() >= 2 * kEagerBytes ? kEagerBytes : 0;
-}
+constexpr size_t kPrefetchBytes = 8 * kCacheLine;
+
+// The traded area is the second half of the ring from the lower rank to the higher.
+size_t TradedBytes(const shm::Layout& layout) { return layout.ring_bytes() / 2; }
 
 // One end of a ring.
 struct Ring {
@@ -68,7 +68,8 @@ struct Ring {
 class ShmChannel final : public Channel {
  public:
   ShmChannel(shm::GroupSegment& segment, int peer)
-      : Channel(/*remote=*/false, kEagerBytes),
+      :  // A rendezvous costs two trips between the cores, which show until the data is this large.
+        Channel(/*remote=*/false, std::max(kEagerBytes, TradedBytes(segment.layout()))),
         segment_(segment),
         peer_(peer),
         event_(segment.header(peer).message_event),
@@ -77,7 +78,8 @@ class ShmChannel final : public Channel {
         out_(segment, segment.rank(), peer),
         in_(segment, peer, segment.rank()),
         traded_(segment.rank() < peer ? out_.data + out_.data_bytes : in_.data + in_.data_bytes),
-        holds_traded_(segment.rank() < peer && TradedBytes(segment.layout()) > 0) {}
+        traded_size_(TradedBytes(segment.layout())),
+        holds_traded_(segment.rank() < peer) {}
 
   // A ring that carries only tiny messages, as a monitored barrier's do, takes pages for its cells.
   absl::Status Prepare(size_t bytes) override {
@@ -95,9 +97,11 @@ class ShmChannel final : public Channel {
   std::optional<size_t> Write(Frame frame, Bytes data) override {
     const bool trades =
         holds_traded_ &&
-        (traded_bytes_ == 0 ? frame.type == Frame::Type::kEager && frame.bytes > sizeof(Cell::data)
+        (traded_bytes_ == 0 ? data.size() == frame.bytes && frame.bytes > sizeof(Cell::data)
                             : frame.type == Frame::Type::kData && frame.id == traded_id_);
-    const size_t length = std::min(data.size(), trades ? PieceOf(frame) : RingPieceOf(frame));
+    const size_t length =
+        std::min(data.size(), trades ? std::min(PieceOf(frame), traded_size_ - traded_bytes_)
+                                     : RingPieceOf(frame));
     const size_t in_ring = trades ? 0 : length;
     if (!HasRoom(in_ring)) {  // Only now is the reader's line worth fetching.
       frames_read_ = out_.state.frames_read.load(std::memory_order_acquire);
@@ -121,8 +125,16 @@ class ShmChannel final : public Channel {
   const Frame* Peek() override {
     // Until the ring is open, reading it would take pages that nobody has reserved.
     if (!open_ && !(open_ = in_.state.open.load(std::memory_order_acquire) != 0)) return nullptr;
-    const uint32_t sequence = in_.sequence().load(std::memory_order_acquire) & ~kTraded;
-    return sequence == in_.next_sequence() ? &in_.cell().frame : nullptr;
+    const uint32_t sequence = in_.sequence().load(std::memory_order_acquire);
+    if ((sequence & ~kTraded) != in_.next_sequence()) return nullptr;
+    // The first of the data can cross between the cores while the frame is matched.
+    const size_t length = in_.cell().frame.length;
+    const std::byte* data =
+        (sequence & kTraded) != 0 ? traded_ + traded_bytes_ : in_.DataOf(length);
+    for (size_t offset = 0; offset < std::min(length, kPrefetchBytes); offset += kCacheLine) {
+      __builtin_prefetch(data + offset);
+    }
+    return &in_.cell().frame;
   }
 
   void Consume(std::byte* destination) override {
@@ -157,7 +169,9 @@ class ShmChannel final : public Channel {
   static size_t PieceOf(const Frame& frame) {
     constexpr size_t kLongestWhole = size_t{16} << 10;
     if (frame.bytes <= kLongestWhole) return kLongestWhole;
-    return std::clamp<size_t>(frame.bytes / 8, kLongestWhole / 2, Frame::kLongestData);
+    return std::min(
+        shm::RoundUp(frame.bytes / (frame.bytes < 2 * kLongestWhole ? 2 : 4) + 1, kCacheLine),
+        Frame::kLongestData);
   }
 
   size_t RingPieceOf(const Frame& frame) const {
@@ -169,12 +183,13 @@ class ShmChannel final : public Channel {
            out_.bytes - bytes_read_ + length <= out_.data_bytes;
   }
 
-  // Where `frame`'s data lies in the traded area, which changes hands with a message's last piece.
+  // Where `frame`'s data lies in the traded area, which changes hands once it is full, or the
+  // message has ended.
   std::byte* PassTraded(const Frame& frame) {
     std::byte* const place = traded_ + traded_bytes_;
     traded_id_ = frame.id;
     traded_bytes_ += frame.length;
-    if (traded_bytes_ == frame.bytes) {
+    if (traded_bytes_ == std::min<size_t>(frame.bytes, traded_size_)) {
       traded_bytes_ = 0;
       holds_traded_ = !holds_traded_;
     }
@@ -194,6 +209,7 @@ class ShmChannel final : public Channel {
   bool open_ = false;  // `in_`.
 
   std::byte* const traded_;
+  const size_t traded_size_;
   bool holds_traded_;
   size_t traded_bytes_ = 0;  // Of the message that is passing through it, like `traded_id_`.
   uint64_t traded_id_ = 0;

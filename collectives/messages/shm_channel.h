@@ -6,9 +6,9 @@
 // loaded with acquire: bytes are written before they are read, and read before they are written
 // over.
 //
-// Two ranks also have one area that they trade: whoever has last received an eager message through
-// it may send the next. So an answer is written to lines that its sender has just read, and has in
-// its own cache, which spares a second transfer of every line.
+// Two ranks also have one area that they trade: whoever has last received a message through it may
+// send the next, or as much of it as fits. So an answer is written to lines that its sender has
+// just read, and has in its own cache, which spares a second transfer of every line.
 
 #ifndef SHOAL_COLLECTIVES_MESSAGES_SHM_CHANNEL_H_
 #define SHOAL_COLLECTIVES_MESSAGES_SHM_CHANNEL_H_

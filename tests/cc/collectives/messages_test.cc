@@ -5,6 +5,8 @@
 
 #include <array>
 #include <csignal>
+#include <numeric>
+#include <random>
 #include <thread>
 #include <vector>
 
@@ -53,13 +55,39 @@ TEST(ManyPeers, NoMessageIsMissedWhileQuietPeersAreDropped) {
   });
 }
 
+// Sizes around the traded area's, in both directions at once, so that it changes hands mid-message.
+TEST(ShmChannel, MessagesThatInterleaveArriveWhole) {
+  for (const int size : {2, 7}) {
+    RunGroup(size, [](ProcessGroup& group) {
+      if (group.rank() > 1) return;
+      const int peer = 1 - group.rank();
+      std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): the same on both ranks.
+      for (int round = 0; round < 40; ++round) {
+        std::array<std::vector<int>, 4> messages;
+        std::array<std::vector<int>, 4> expected;
+        std::vector<Work> works;
+        for (int tag = 0; tag < 4; ++tag) {
+          expected[tag].resize((size_t{8} << random() % 15) + random() % 3 - 1);
+          std::iota(expected[tag].begin(), expected[tag].end(), 4 * round + tag);
+          const bool sends = random() % 2 == group.rank();
+          messages[tag] = sends ? expected[tag] : std::vector<int>(expected[tag].size());
+          const Buffer buffer(messages[tag].data(), messages[tag].size());
+          works.push_back(sends ? group.Send(buffer, peer, tag) : group.Receive(buffer, peer, tag));
+        }
+        for (const Work& work : works) ASSERT_OK(work.Wait());
+        ASSERT_TRUE(messages == expected) << round;
+      }
+    });
+  }
+}
+
 size_t HeapBytes() {
   const struct mallinfo2 info = mallinfo2();
   return info.uordblks + info.hblkhd;
 }
 
 TEST_P(MessagesTest, SlowReceiverStaysWithinItsBudgetWhateverIsPosted) {
-  for (const size_t bytes : {kEagerBytes, 4 * kMiB}) {
+  for (const size_t bytes : {kEagerBytes, 3 * kEagerBytes, 4 * kMiB}) {
     RunPlacing(GetParam(), [bytes](ProcessGroup& group) {
       const size_t count = 600 * kMiB / bytes;
       std::vector<char> message(bytes, group.rank() == 0 ? 7 : 0);
