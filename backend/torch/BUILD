@@ -6,6 +6,7 @@ shoal_python_extension(
     deps = [
         ":errors",
         ":exit",
+        ":flight_log",
         ":lazy_views",
         ":python_futures",
         ":shared_bindings",
@@ -27,6 +28,7 @@ shoal_torch_library(
         ":cuda_streams",
         ":errors",
         ":exit",
+        ":flight_log",
         ":gloo_forms",
         ":gloo_peers",
         ":gpu_calls",
@@ -108,6 +110,17 @@ shoal_torch_library(
 )
 
 shoal_torch_library(
+    name = "flight_log",
+    srcs = ["flight_log.cc"],
+    hdrs = ["flight_log.h"],
+    deps = [
+        "//base:fork",
+        "//collectives:operation",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
     name = "torch_work",
     srcs = ["torch_work.cc"],
     hdrs = ["torch_work.h"],
@@ -115,6 +128,7 @@ shoal_torch_library(
         ":backward_pass",
         ":callback_order",
         ":errors",
+        ":flight_log",
         ":operands",
         ":timeouts",
         "//backend:process_group",

@@ -12,6 +12,7 @@
 
 #include "backend/torch/errors.h"
 #include "backend/torch/exit.h"
+#include "backend/torch/flight_log.h"
 #include "backend/torch/lazy_views.h"
 #include "backend/torch/python_futures.h"
 #include "backend/torch/shared_bindings.h"
@@ -129,6 +130,7 @@ void BindBackend(py::module_& module) {
       .def("get_error", &TorchBackend::getError, ReleasesGil())
       // Torch calls this on the ranks that a new group leaves out. They have nothing to do.
       .def("perform_nocolor_split", [](const TorchBackend&, c10::Device) {})
+      .def("waited_for", &TorchBackend::WaitedFor, ReleasesGil())
       .def("traffic", [](const TorchBackend& backend) {
         std::vector<std::tuple<std::string, std::string, uint64_t, uint64_t>> rows;
         for (const Traffic& row : backend.traffic()) {
@@ -152,6 +154,7 @@ PYBIND11_MODULE(_C, module) {
   InstallInterruptCheck();
   InstallExitHooks();
   module.def("finish_at_exit", &FinishAtExit, ReleasesGil());
+  module.def("flight_log", &FlightLog::Read);
   BindFileStore(module);
   BindWorksAndFutures(module);
   BindBackend(module);

@@ -83,6 +83,18 @@ std::vector<Traffic> TorchBackend::traffic() const {
   return rows;
 }
 
+std::map<int, double> TorchBackend::WaitedFor() const {
+  std::map<int, double> seconds;
+  if (stamp_.inherited()) return seconds;
+  const GroupContext& context = group_->context();
+  const std::vector<Duration> waits = context.record().waited_for();
+  for (int rank = 0; rank < context.size(); ++rank) {
+    if (rank == context.rank()) continue;
+    seconds[context.names().Global({rank})[0]] = std::chrono::duration<double>(waits[rank]).count();
+  }
+  return seconds;
+}
+
 void TorchBackend::setTimeout(std::chrono::milliseconds timeout) {
   timeout = SafeForTorch(timeout);
   options_->timeout = timeout;

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "backend/process_group.h"
+#include "backend/torch/flight_log.h"
 #include "backend/torch/gpu_calls.h"
 #include "backend/torch/torch_nccl.h"
 #include "backend/torch/torch_work.h"
@@ -67,6 +69,9 @@ class TorchBackend final : public c10d::Backend {
   void SetDescription(const std::string& text) { group_->SetDescription(text); }
   bool as_gloo() const { return as_gloo_; }
   std::vector<Traffic> traffic() const;
+
+  // The seconds that this rank has waited for each other one, by its global rank.
+  std::map<int, double> WaitedFor() const;
 
   // NOLINTNEXTLINE(readability-const-return-type): torch's signature.
   const std::string getBackendName() const override { return as_gloo_ ? "gloo" : "shoal"; }
@@ -152,8 +157,8 @@ class TorchBackend final : public c10d::Backend {
 
   WorkPtr Post(c10d::OpType type, Tensors& tensors, int peer, int tag);
 
-  // Torch's sequence number counts calls as they are issued, messages too.
-  void CountCall();
+  // Torch's sequence number counts calls as they are issued, messages too. Returns it.
+  uint64_t CountCall();
 
   // Adds `work` to the coalesced calls, if any are being collected.
   WorkPtr Track(WorkPtr work);
@@ -169,6 +174,7 @@ class TorchBackend final : public c10d::Backend {
   const std::shared_ptr<const WorkOrigin> origin_;
   std::unique_ptr<GpuCalls> gpu_;
   std::atomic<uint64_t> issued_{0};
+  FlightLog flight_log_;
   const ProcessStamp stamp_;
   std::mutex coalescing_mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;

@@ -123,9 +123,9 @@ absl::Status Coalesce(Operands& operands, TensorList tensors, TensorList outputs
 
 }  // namespace
 
-void TorchBackend::CountCall() {
-  issued_.fetch_add(1, std::memory_order_relaxed);
+uint64_t TorchBackend::CountCall() {
   RestartWaitLimit();
+  return issued_.fetch_add(1, std::memory_order_relaxed) + 1;
 }
 
 template <typename CallOptions, typename Forward, typename Body>
@@ -139,22 +139,31 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
     operands.Rehearse([&] { RunAsGloo(body, operands, inputs, outputs).IgnoreError(); });
     ThrowIfGroupError(Annotate(NameOf(operation), operands.refusal()));
   }
-  CountCall();
+  const uint64_t number = CountCall();
+  // NCCL's backend records the calls that it is given.
+  const FlightLog::Ticket ticket =
+      device.is_cpu()
+          ? flight_log_.Add(*this, operation, type, number, options_->timeout, inputs, outputs)
+          : 0;
   ExtendReservationsTo(*group_);
-  auto batch = [rank = rank_, size = size_, as_gloo = as_gloo_,
+  auto batch = [rank = rank_, size = size_, as_gloo = as_gloo_, ticket,
                 timeout = TimeoutIfSet(options.timeout), body = std::move(body)](
                    ProcessGroup::Runner runner, TensorList in, TensorList out, const Place& place) {
-    return AsStatus([&] {
+    absl::Status status = AsStatus([&] {
       Operands operands(runner, rank, size, timeout, place);
       return as_gloo ? RunAsGloo(body, operands, in, out) : body(operands, in, out);
     });
+    if (status.ok()) FlightLog::Complete(ticket);
+    return status;
   };
   // The profiler needs a Work from the start.
   if (!options.asyncOp && device.is_cpu() && !at::hasCallbacks()) [[likely]] {
     ThrowIfGroupError(group_->RunBatch(
         [&](ProcessGroup::Runner runner) { return batch(runner, inputs, outputs, Place()); }));
-    // Gloo always gives a Work. Torch needs one of a barrier, and for its registry of Works.
-    if (!as_gloo_ && type != OpType::BARRIER && !c10d::allow_inflight_collective_as_graph_input()) {
+    // Gloo always gives a Work. Torch needs one of a barrier, for its registry of Works, and for
+    // its flight recorder to see the call end.
+    if (!as_gloo_ && type != OpType::BARRIER && !flight_log_.kept_by_torch() &&
+        !c10d::allow_inflight_collective_as_graph_input()) {
       return nullptr;
     }
     return TorchWork::Start(origin_, type, nullptr, {.result = outputs.vec()},

@@ -71,6 +71,7 @@ TorchWork::~TorchWork() {
 bool TorchWork::isCompleted() {
   if (!work_.done()) return false;
   Settle();
+  CompleteResult();
   return true;
 }
 
@@ -137,6 +138,30 @@ FuturePtr TorchWork::GetFutureFor(Caller caller) {
   return future_;
 }
 
+FuturePtr TorchWork::getFutureResult() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (result_) return result_;
+    result_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
+  }
+  if (work_.done()) {
+    isCompleted();
+  } else if (!is_message()) {
+    work_.ReleaseWhenDone([self = Self()] { self->isCompleted(); });
+  }
+  return result_;
+}
+
+// Once the work is done.
+void TorchWork::CompleteResult() {
+  if (const std::lock_guard lock(mutex_); !result_ || std::exchange(result_claimed_, true)) return;
+  const absl::Status status = work_.Wait();
+  const c10d::WorkResult result = status.ok()                        ? c10d::WorkResult::SUCCESS
+                                  : absl::IsDeadlineExceeded(status) ? c10d::WorkResult::TIMEOUT
+                                                                     : c10d::WorkResult::COMM_ERROR;
+  result_->markCompleted(c10::IValue(static_cast<uint8_t>(result)));
+}
+
 c10::intrusive_ptr<TorchWork> TorchWork::Self() {
   return c10::intrusive_ptr<TorchWork>::unsafe_reclaim_from_nonowning(this);
 }
@@ -152,6 +177,7 @@ void TorchWork::Settle() {
 // Once the work is done. Runs the future's callbacks, unless another thread has begun to.
 void TorchWork::CompleteFuture() {
   Settle();
+  CompleteResult();
   std::unique_lock lock(mutex_);
   if (!future_) return;
   const bool first = !std::exchange(future_claimed_, true);

@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "backend/process_group.h"
 #include "backend/torch/callback_order.h"
+#include "backend/torch/flight_log.h"
 #include "backend/torch/operands.h"
 #include "base/callbacks.h"
 #include "base/completion.h"
@@ -100,15 +101,25 @@ class TorchWork final : public HostWork {
   FuturePtr GetFutureFor(Caller caller) override;
   void WaitForCall() override;
 
+  // A c10d::WorkResult, from which torch's flight recorder learns that the call has ended. As on
+  // Gloo, a message's comes only when somebody finds that it has.
+  FuturePtr getFutureResult() override;
+#if SHOAL_TORCH_RECORDS_PLUGINS
+  bool hasFutureResult() const override { return true; }
+#endif
+
  private:
   c10::intrusive_ptr<TorchWork> Self();
   void Settle();
+  void CompleteResult();
   void CompleteFuture();
 
   std::shared_ptr<HeldTensors> tensors_;
   const shoal::Work work_;
   FuturePtr future_;
   bool future_claimed_ = false;
+  FuturePtr result_;
+  bool result_claimed_ = false;
 };
 
 // Ends when all of several Works have, which may be NCCL's.

@@ -1,6 +1,7 @@
 import os
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
@@ -40,8 +41,12 @@ class Backend(c10d.Backend):
     @property
     def stands_in_for_gloo(self) -> bool: ...
     def set_description(self, text: str, /) -> None: ...
+    def waited_for(self) -> dict[int, float]: ...
     def traffic(self) -> list[tuple[str, str, int, int]]: ...
 
+def flight_log(
+    frames: bool, /
+) -> tuple[list[tuple[str, str, list[int]]], list[tuple[Any, ...]]]: ...
 def finish_at_exit() -> None: ...
 
 # Shared tensors. A storage travels as a ticket, its offset and size in the block, and its GPU.

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if sys.argv[:2] == ["-m", "status"] and sys.orig_argv[-len(sys.argv)] in ("shoal", "-mshoal"):
     sys.exit(importlib.import_module("_shoal_command").main("python -m shoal"))
 
-from shoal import _backend
+from shoal import _backend, _flight_recorder
 from shoal._collate import collate
 from shoal._extension import _C
 from shoal._group_tensors import call_once_and_share, shared_tensor
@@ -45,6 +45,7 @@ FileStore = _C.FileStore
 GroupError = _C.GroupError
 
 _backend.register()
+_flight_recorder.install()
 
 if not TYPE_CHECKING:
 

@@ -1,4 +1,4 @@
-"""What this process has moved and allocated."""
+"""What this process has moved, waited and allocated."""
 
 from typing import TypedDict
 
@@ -19,6 +19,7 @@ class Stats(TypedDict):
     """The result of `stats`."""
 
     operations: dict[str, dict[str, Traffic]]
+    waited_for: dict[int, float]
     allocator: dict[str, int]
 
 
@@ -30,7 +31,9 @@ def stats(group: dist.ProcessGroup | None = None) -> Stats:
 
     Returns:
         Under `"operations"`, the group's calls and bytes by operation and then by route. Under
-        `"allocator"`, this process's figures for shared memory.
+        `"waited_for"`, the seconds that this rank has waited in the group for each other one, by
+        global rank. A wait counts for the rank that arrived last. Under `"allocator"`, this
+        process's figures for shared memory.
     """
     backend = backend_of(dist.group.WORLD if group is None else group)
     if backend is None and group is not None:
@@ -38,4 +41,5 @@ def stats(group: dist.ProcessGroup | None = None) -> Stats:
     operations: dict[str, dict[str, Traffic]] = {}
     for operation, route, calls, size in backend.traffic() if backend else ():
         operations.setdefault(operation, {})[route] = {"calls": calls, "bytes": size}
-    return {"operations": operations, "allocator": _C.allocator_stats()}
+    waited_for = backend.waited_for() if backend else {}
+    return {"operations": operations, "waited_for": waited_for, "allocator": _C.allocator_stats()}

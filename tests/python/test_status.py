@@ -14,10 +14,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from faults import Flags, die, error_of, wait_until
+from faults import Flags, die, error_of, wait_until, when_blocked
 from ranks import HANG_SECONDS, join, run_processes, run_ranks
 
 import _shoal_command.status  # Another user may not be able to read it later.
+import shoal
 from _shoal_command.jobs import find_jobs
 from _shoal_command.report import report
 
@@ -387,3 +388,55 @@ def test_bad_warning_time_names_the_setting(tmp_path):
         assert 'SHOAL_WARN_AFTER is "-1"' in error_of(join, tmp_path / "store", 0, 1)
 
     run_processes(1, body)
+
+
+@pytest.mark.parametrize("machines", ["aaaa", "aabb", "abcd"])
+def test_a_wait_is_counted_for_the_rank_that_came_last(tmp_path, machines):
+    """Ranks 1 and 2 are late too, but always come before rank 3."""
+
+    def body(rank):
+        os.environ.update(SHOAL_MACHINE=machines[rank], GLOO_SOCKET_IFNAME="lo")
+        join(tmp_path / "store", rank, 4)
+        if rank > 0:
+            flags.wait(*range(rank))
+            time.sleep(0.1)
+        began = time.monotonic()
+        when_waiting(lambda: flags.set(rank))
+        dist.all_reduce(torch.ones(1))
+        waited = time.monotonic() - began
+        flags.set(10 + rank)
+        flags.wait(10, 11, 12, 13)
+        return waited, shoal.stats()["waited_for"]
+
+    def when_waiting(action):
+        def watch():
+            wait_until(lambda: dist.group.WORLD._get_sequence_number_for_group() > 0)
+            action()
+
+        threading.Thread(target=watch).start()
+
+    flags = Flags()
+    for rank, (waited, waited_for) in enumerate(run_processes(4, body)[:3]):
+        assert set(waited_for) == {0, 1, 2, 3} - {rank}
+        assert sum(waited_for.values()) <= waited
+        assert waited_for[3] > 0.05, (rank, waited_for)
+        if machines == "aaaa":
+            assert waited_for[3] == sum(waited_for.values())
+
+
+def test_waits_for_messages_are_counted_by_global_rank():
+    def body(rank):
+        group = dist.new_group([1, 2])
+        if rank == 1:
+            when_blocked(lambda: flags.set(0))
+            dist.recv(torch.ones(1), group=group)
+            return shoal.stats(group)["waited_for"], shoal.stats()["waited_for"]
+        if rank == 2:
+            flags.wait(0)
+            time.sleep(0.2)
+            dist.send(torch.ones(1), 1, group=group)
+
+    flags = Flags()
+    in_group, in_world = run_ranks(3, body)[1]
+    assert list(in_group) == [2] and in_group[2] > 0.1
+    assert in_world == {0: 0, 2: 0}
