@@ -43,6 +43,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const CallbackQueue& callbacks() const { return callbacks_; }
   Sequencer& sequencer() { return sequencer_; }
 
+  // Only within a batch. Calls that are made on it directly are neither numbered nor counted.
+  Communicator& communicator() const { return *communicator_; }
+
   absl::Status Run(const Collective& collective);
   absl::Status Run(absl::FunctionRef<absl::Status(Runner)> batch);
   Work Start(std::function<absl::Status(Runner)> batch);
