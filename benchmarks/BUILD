@@ -57,6 +57,8 @@ shoal_binary(
         ":timing",
         "//allocator",
         "//backend/cuda:cuda_engine",
+        "//collectives/nccl:library",
+        "//cuda:gpu",
         "//rendezvous:file_store",
         "//stream:copy",
     ],

@@ -1,9 +1,13 @@
-// Times the IPC kernel beside NCCL, in turns, with a rank on each GPU. On one GPU it has two ranks,
-// which take time slices, and the peer is the staged route.   usage: cuda_speed GPUS BYTES...
+// Times the IPC kernel beside NCCL, in turns, with a rank on each GPU. NCCL is called directly, on
+// a blocking communicator, as torch calls it. On one GPU there are two ranks, which take time
+// slices, and the peer is the staged route unless NCCL_MULTI_RANK_GPU_ENABLE=1 lets NCCL join them.
+//
+//   usage: cuda_speed GPUS BYTES...
 
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,6 +16,8 @@
 #include "backend/cuda/cuda_engine.h"
 #include "benchmarks/forked_ranks.h"
 #include "benchmarks/timing.h"
+#include "collectives/nccl/library.h"
+#include "cuda/gpu.h"
 #include "rendezvous/file_store.h"
 #include "stream/copy.h"
 
@@ -30,24 +36,63 @@ T Checked(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// Queues a collective on the current stream, or has that wait for it.
+using Contestant = std::function<void(const Collective&)>;
+
+Contestant OnEngine(ProcessGroup& host, CudaEngine& engine, const Stream& stream) {
+  return [&host, &engine, stream](const Collective& collective) {
+    Check(host.RunBatch([&](ProcessGroup::Runner run) {
+      return stream.Wait(Checked(engine.Start(run, collective, stream)), Deadline::Never());
+    }));
+  };
+}
+
+// The communicator lasts until the process ends.
+Contestant OnNccl(ProcessGroup& host, const Stream& stream) {
+  const nccl::Functions library = Checked(nccl::Load());
+  const cuda::Gpu* const gpu = Checked(cuda::Gpu::Get(stream.gpu()));
+  const auto call = [library, gpu](auto function, auto... arguments) {
+    Check(gpu->Within([&] {
+      const int code = function(arguments...);
+      return code == 0 ? absl::OkStatus() : absl::InternalError(library.ncclGetErrorString(code));
+    }));
+  };
+  nccl::UniqueId id = {};
+  if (host.rank() == 0) call(library.ncclGetUniqueId, &id);
+  Check(host.Run(Broadcast(id, 0)));
+  nccl::Config config = {.blocking = 1};
+  ncclComm* comm = nullptr;
+  call(library.ncclCommInitRankConfig, &comm, host.size(), id, host.rank(), &config);
+  return [=, handle = stream.cuda_handle()](const Collective& collective) {
+    const Buffer& input = collective.input.whole;
+    std::byte* const output = collective.output.whole.data;
+    if (collective.operation == Operation::kAllGather) {
+      call(library.ncclAllGather, input.data, output, input.count, nccl::kFloat32, comm, handle);
+    } else {
+      call(library.ncclAllReduce, input.data, output, input.count, nccl::kFloat32, nccl::kSum, comm,
+           handle);
+    }
+  };
+}
+
 // Microseconds a call on the slowest rank, with the host's share.
-double TimeCalls(CudaEngine& engine, const Collective& collective, int calls) {
+double TimeCalls(ProcessGroup& host, const Stream& stream, const Contestant& contestant,
+                 const Collective& collective, int calls) {
   const auto max = [&](double value) {
-    Check(engine.host().Run(AllReduce({&value, 1}, ReduceOp::kMax)));
+    Check(host.Run(AllReduce({&value, 1}, ReduceOp::kMax)));
     return value;
   };
   const auto batch = [&] {
-    for (int call = 0; call < calls; ++call) Check(engine.Run(collective));
-    Check(engine.Synchronize());
+    for (int call = 0; call < calls; ++call) contestant(collective);
+    Check(stream.Record().Synchronize(Deadline::Never()));
   };
   return MeanMicroseconds(max, 1, batch) / calls;
 }
 
-void Compare(const std::array<CudaEngine*, 2>& engines, Operation operation, size_t bytes,
-             int calls) {
-  const int rank = engines[0]->host().rank();
-  const int size = engines[0]->host().size();
-  const Stream stream = CurrentStream(engines[0]->stream().gpu());
+void Compare(ProcessGroup& host, const Stream& stream, const std::array<Contestant, 2>& contestants,
+             Operation operation, size_t bytes, int calls) {
+  const int rank = host.rank();
+  const int size = host.size();
   const size_t count = bytes / sizeof(float);
   const bool gathers = operation == Operation::kAllGather;
   std::vector<float> result(gathers ? count * size : count);
@@ -61,7 +106,7 @@ void Compare(const std::array<CudaEngine*, 2>& engines, Operation operation, siz
     for (int turn = 0; turn < 2; ++turn) {
       const int base = 2 * round + turn;
       Check(Copy(input.data, std::vector<float>(count, base + rank).data(), bytes, stream));
-      times[turn][round] = TimeCalls(*engines[turn], collective, calls);
+      times[turn][round] = TimeCalls(host, stream, contestants[turn], collective, calls);
       Check(Copy(result.data(), output.data, output.bytes(), stream));
       Check(stream.Record().Synchronize(Deadline::Never()));
       for (size_t i = 0; i < result.size(); ++i) {
@@ -87,19 +132,25 @@ int Main(std::span<char*> arguments) {
       std::filesystem::temp_directory_path() / ("shoal-speed-" + std::to_string(getpid()));
   return ForkRanks(size, [&](int rank) {
     const auto store = Checked(FileStore::Open(path, size));
-    const auto join = [&](GpuRoutes::Wanted wanted) {
-      return Checked(CudaEngine::Create(*store, rank, size, rank % gpus, {}, wanted));
-    };
-    const auto ipc = join({.nccl = false, .ipc = true});
-    const auto peer = join({.nccl = true, .ipc = false});
-    Require(ipc->has_ipc(), "the IPC route is refused");
+    const auto host = Checked(ProcessGroup::Create(*store, rank, size));
+    const int gpu = rank % gpus;
+    const Stream stream = Checked(Stream::Cuda(gpu));
+    CudaEngine ipc(*host, *store, {.nccl = true, .ipc = true});
+    CudaEngine staged(*host, *store, {});
+    Check(ipc.Open(gpu));
+    Check(ipc.ConnectIpc());
+    Require(ipc.may_have_ipc(), "the IPC route is refused");
+    const bool apart = Checked(ipc.directory().AllApart(gpu));
+    const std::array contestants = {
+        OnEngine(*host, ipc, stream),
+        apart ? OnNccl(*host, stream) : OnEngine(*host, staged, stream)};
     if (rank == 0) {
       std::printf("%d ranks, %d GPUs\n%-10s %9s %10s %10s %6s\n", size, gpus, "", "bytes",
-                  "IPC, us", gpus > 1 ? "NCCL, us" : "staged, us", "ratio");
+                  "IPC, us", apart ? "NCCL, us" : "staged, us", "ratio");
     }
     for (const Operation operation : {Operation::kAllReduce, Operation::kAllGather}) {
       for (const char* bytes : arguments.subspan(2)) {
-        Compare({ipc.get(), peer.get()}, operation, std::stoull(bytes), gpus > 1 ? 200 : 10);
+        Compare(*host, stream, contestants, operation, std::stoull(bytes), gpus > 1 ? 200 : 10);
       }
     }
   });

@@ -6,48 +6,6 @@ package(default_visibility = [
 ])
 
 shoal_library(
-    name = "agreement",
-    srcs = ["agreement.cc"],
-    hdrs = ["agreement.h"],
-    deps = [
-        "//backend:process_group",
-        "//base:status",
-        "//collectives:call",
-        "//collectives:message",
-        "//collectives:signature",
-        "//collectives/group:group_context",
-        "//collectives/nccl:calls",
-        "@absl",
-    ],
-)
-
-shoal_library(
-    name = "cuda_engine",
-    srcs = ["cuda_engine.cc"],
-    hdrs = ["cuda_engine.h"],
-    visibility = [
-        "//backend/torch:__pkg__",
-        "//benchmarks:__pkg__",
-    ],
-    deps = [
-        ":agreement",
-        ":routes",
-        ":staging",
-        ":watchdog",
-        "//allocator",
-        "//backend:process_group",
-        "//backend:traffic",
-        "//base:interrupt",
-        "//base:status",
-        "//collectives:call",
-        "//collectives:message",
-        "//collectives/group:group_context",
-        "//collectives/nccl:calls",
-        "@absl",
-    ],
-)
-
-shoal_library(
     name = "cuda_group",
     srcs = ["cuda_group.cc"],
     hdrs = ["cuda_group.h"],
@@ -69,7 +27,9 @@ shoal_library(
     srcs = ["directory.cc"],
     hdrs = ["directory.h"],
     deps = [
+        "//base:gpu_index",
         "//base:poll",
+        "//base:settings",
         "//base:status",
         "//base:wire",
         "//collectives/group:group_context",
@@ -80,21 +40,49 @@ shoal_library(
 )
 
 shoal_library(
-    name = "routes",
-    srcs = ["routes.cc"],
-    hdrs = ["routes.h"],
+    name = "watchdog",
+    srcs = ["watchdog.cc"],
+    hdrs = ["watchdog.h"],
     deps = [
-        "//backend:process_group",
+        "//base:deadline",
         "//base:interrupt",
-        "//base:settings",
         "//base:status",
-        "//base:wire",
-        "//collectives/cuda_ipc:launcher",
-        "//collectives/cuda_ipc:self_check",
+        "//base:thread",
+        "//collectives:device_communicator",
         "//collectives/group:group_context",
-        "//collectives/nccl:connection",
-        "//rendezvous",
-        "//stream",
+        "//stream:event",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "route_choice",
+    hdrs = ["route_choice.h"],
+    deps = [
+        "//collectives:dtype",
+        "//collectives:operation",
+        "//collectives:reduction",
+        "//collectives:route",
+        "//collectives/cuda_ipc:ipc_communicator",
+    ],
+)
+
+shoal_library(
+    name = "agreement",
+    srcs = ["agreement.cc"],
+    hdrs = ["agreement.h"],
+    deps = [
+        ":route_choice",
+        "//backend:engine",
+        "//base:failure",
+        "//base:status",
+        "//collectives:call",
+        "//collectives:communicator",
+        "//collectives:device_communicator",
+        "//collectives:message",
+        "//collectives:signature",
+        "//collectives/group:group_context",
+        "//collectives/nccl:nccl_communicator",
         "@absl",
     ],
 )
@@ -105,10 +93,10 @@ shoal_library(
     hdrs = ["staging.h"],
     deps = [
         "//allocator",
-        "//backend:process_group",
+        "//allocator:block",
+        "//backend:engine",
         "//base:status",
-        "//collectives:call",
-        "//collectives:message",
+        "//collectives:device_communicator",
         "//stream",
         "//stream:copy",
         "@absl",
@@ -116,17 +104,32 @@ shoal_library(
 )
 
 shoal_library(
-    name = "watchdog",
-    srcs = ["watchdog.cc"],
-    hdrs = ["watchdog.h"],
+    name = "cuda_engine",
+    srcs = ["cuda_engine.cc"],
+    hdrs = ["cuda_engine.h"],
+    visibility = [
+        "//backend/torch:__pkg__",
+        "//benchmarks:__pkg__",
+        "//tests:__subpackages__",
+    ],
     deps = [
-        ":routes",
-        "//base:deadline",
+        ":agreement",
+        ":directory",
+        ":route_choice",
+        ":staging",
+        ":watchdog",
+        "//allocator",
+        "//backend:engine",
+        "//backend:process_group",
         "//base:interrupt",
+        "//base:settings",
         "//base:status",
-        "//base:thread",
+        "//collectives:device_communicator",
+        "//collectives:message",
+        "//collectives/cuda_ipc:ipc_communicator",
         "//collectives/group:group_context",
-        "//stream:event",
+        "//collectives/nccl:nccl_communicator",
+        "//rendezvous:store",
         "@absl",
     ],
 )

@@ -6,31 +6,28 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
 #include "base/status.h"
-#include "collectives/group/group_context.h"
+#include "collectives/nccl/nccl_communicator.h"
 #include "collectives/signature.h"
 
 namespace shoal {
 namespace {
 
-constexpr int kLabelTag = 1;  // Staged data goes under 0.
+// What a rank knows of its own arguments, beyond their signature.
+enum Remark : uint8_t { kListed = 1, kTangled = 2, kUneven = 4 };
 
-template <typename T>
-absl::StatusOr<std::vector<T>> GatherValues(ProcessGroup& host, const T& own, Duration timeout) {
-  std::vector<T> all(host.size());
-  Collective gather = AllGather(Buffer(&own, sizeof own, DType::kBytes),
-                                Buffer(all.data(), all.size() * sizeof own, DType::kBytes));
-  gather.timeout = timeout;
-  SHOAL_RETURN_IF_ERROR(host.Run(gather));
-  return all;
+uint64_t RemarksOn(const Call& call) {
+  if (!call.refusal().ok()) return 0;
+  uint64_t remarks = nccl::Tangled(call) ? kTangled : 0;
+  if (call.collective().input.listed || call.collective().output.listed) remarks |= kListed;
+  for (int rank = 0; rank < call.size(); ++rank) {
+    if (call.OutputFrom(rank).size() != call.longest()) remarks |= kUneven;
+  }
+  return remarks;
 }
 
-absl::Status Fail(ProcessGroup& host, const absl::Status& cause) {
-  host.context().Abort(cause).IgnoreError();
-  return cause;
-}
-
-std::string Describe(const std::array<uint64_t, 2>& label) {
+std::string DescribeLabel(const std::array<uint64_t, 2>& label) {
   return absl::StrCat(label[0], " x ", NameOf(static_cast<DType>(label[1] % kDTypeCount)));
 }
 
@@ -40,53 +37,62 @@ std::array<uint64_t, 2> LabelOf(const Message& message) {
 
 }  // namespace
 
-absl::StatusOr<nccl::Fit> Agree(ProcessGroup& host, const Call& call) {
+absl::StatusOr<Consensus> Agree(GroupContext& group, Communicator& host, const Call& call) {
+  const auto run = [&](const Collective& gather) {
+    return host.Run(Call(gather, call.rank(), call.size(), call.timeout())).status();
+  };
   struct Offer {
     Signature signature;
-    uint64_t fit;
+    uint64_t remarks;
   };
-  const Offer own = {Signature::Of(call),
-                     call.refusal().ok() ? static_cast<uint64_t>(nccl::FitOf(call)) : 0};
-  SHOAL_ASSIGN_OR_RETURN(const std::vector<Offer> offers, GatherValues(host, own, call.timeout()));
+  const Offer own = {Signature::Of(call), RemarksOn(call)};
+  std::vector<Offer> offers(call.size());
+  SHOAL_RETURN_IF_ERROR(
+      run(AllGather(Buffer(&own, sizeof own, DType::kBytes),
+                    Buffer(offers.data(), offers.size() * sizeof own, DType::kBytes))));
   Agreement agreement(own.signature);
-  uint64_t fit = 0;
+  uint64_t remarks = 0;
   for (const Offer& offer : offers) {
     agreement.Add(offer.signature);
-    fit = std::max(fit, offer.fit);
+    remarks |= offer.remarks;
   }
   if (agreement.refused_by_all()) return call.refusal();
-  if (!agreement.reached()) {
-    const auto run = [&](const Collective& gather) { return host.Run(gather); };
-    return Fail(host, ExplainDisagreement(call, host.context().names(), run));
-  }
-  return static_cast<nccl::Fit>(fit);
+  if (!agreement.reached()) return group.Fail(ExplainDisagreement(call, group.names(), run));
+  return Consensus{.agreed = {call, agreement.longest(), (remarks & kListed) != 0},
+                   .facts = {.operation = call.collective().operation,
+                             .dtype = call.dtype(),
+                             .op = call.collective().reduction.op,
+                             .part_bytes = (remarks & kUneven) != 0 ? 0 : agreement.longest(),
+                             .nccl_lacks = call.traits().reduces && !nccl::CanReduce(call),
+                             .tangled = (remarks & kTangled) != 0}};
 }
 
-absl::Status Agree(ProcessGroup& host, absl::Span<const Message> sends,
+absl::Status Agree(Engine& host, absl::Span<const Message> sends,
                    absl::Span<const Message> receives) {
   std::vector<std::array<uint64_t, 2>> labels(sends.size() + receives.size());
   std::vector<Work> works;
-  for (const Message& send : sends) {
-    works.push_back(host.Send(labels[works.size()] = LabelOf(send), send.peer, kLabelTag));
-  }
-  for (const Message& receive : receives) {
-    works.push_back(host.Receive(labels[works.size()], receive.peer, kLabelTag));
-  }
+  const auto post = [&](Operation operation, const Message& message) {
+    auto& label = labels[works.size()] = LabelOf(message);
+    works.push_back(host.Post(operation, label, message.peer, Engine::kLabelTag));
+  };
+  for (const Message& send : sends) post(Operation::kSend, send);
+  for (const Message& receive : receives) post(Operation::kReceive, receive);
   absl::Status status;
   for (const Work& work : works) status.Update(work.Wait());
   SHOAL_RETURN_IF_ERROR(status);
-  const RankNames& names = host.context().names();
+  GroupContext& group = host.context();
+  const RankNames& names = group.names();
   for (size_t i = 0; i < receives.size(); ++i) {
     const auto& sent = labels[sends.size() + i];
     if (sent == LabelOf(receives[i])) continue;
-    return Fail(host, Failure{.kind = Failure::Kind::kDisagreement,
-                              .ranks = names.Global({std::min(receives[i].peer, host.rank()),
-                                                     std::max(receives[i].peer, host.rank())}),
-                              .text = absl::StrCat(
-                                  "the ranks disagree on a message: ", names[receives[i].peer],
-                                  " sends ", Describe(sent), ", and ", names[host.rank()],
-                                  " expects ", Describe(LabelOf(receives[i])))}
-                          .ToStatus());
+    const int peer = receives[i].peer;
+    return group.Fail(
+        Failure{.kind = Failure::Kind::kDisagreement,
+                .ranks = names.Global({std::min(peer, group.rank()), std::max(peer, group.rank())}),
+                .text = absl::StrCat("the ranks disagree on a message: ", names[peer], " sends ",
+                                     DescribeLabel(sent), ", and ", names[group.rank()],
+                                     " expects ", DescribeLabel(LabelOf(receives[i])))}
+            .ToStatus());
   }
   return absl::OkStatus();
 }

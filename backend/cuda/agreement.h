@@ -6,17 +6,25 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "backend/process_group.h"
+#include "backend/cuda/route_choice.h"
+#include "backend/engine.h"
 #include "collectives/call.h"
+#include "collectives/communicator.h"
+#include "collectives/device_communicator.h"
+#include "collectives/group/group_context.h"
 #include "collectives/message.h"
-#include "collectives/nccl/calls.h"
 
 namespace shoal {
 
-// The result is the worst fit that any rank finds.
-absl::StatusOr<nccl::Fit> Agree(ProcessGroup& host, const Call& call);
+// What every rank knows once all have agreed.
+struct Consensus {
+  AgreedCall agreed;
+  GpuCallFacts facts;
+};
 
-absl::Status Agree(ProcessGroup& host, absl::Span<const Message> sends,
+absl::StatusOr<Consensus> Agree(GroupContext& group, Communicator& host, const Call& call);
+
+absl::Status Agree(Engine& host, absl::Span<const Message> sends,
                    absl::Span<const Message> receives);
 
 }  // namespace shoal

@@ -62,8 +62,9 @@ class CudaGroup {
   std::vector<Traffic> traffic() const;
 
  private:
-  explicit CudaGroup(std::unique_ptr<CudaEngine> engine);
+  CudaGroup(std::unique_ptr<ProcessGroup> host, std::unique_ptr<CudaEngine> engine);
 
+  std::unique_ptr<ProcessGroup> host_;
   std::unique_ptr<CudaEngine> engine_;
   const ProcessStamp stamp_;
 };

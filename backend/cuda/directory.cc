@@ -1,11 +1,13 @@
 #include "backend/cuda/directory.h"
 
 #include <algorithm>
-#include <set>
+#include <cstdlib>
+#include <map>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/poll.h"
+#include "base/settings.h"
 #include "base/status.h"
 #include "base/wire.h"
 #include "cuda/gpu.h"
@@ -16,49 +18,96 @@ namespace {
 // In place of a GPU's UUID.
 constexpr absl::string_view kNoNccl = "no NCCL";
 
+// NCCL's own setting, by which it takes several ranks on one GPU.
+bool NcclAllowsSharing() {
+  const char* const value = std::getenv("NCCL_MULTI_RANK_GPU_ENABLE");
+  return value != nullptr && std::atoi(value) != 0;
+}
+
 }  // namespace
 
-GpuDirectory::GpuDirectory(std::unique_ptr<Store> store, GroupContext& group)
-    : store_(std::move(store)), group_(group), known_(group.names().size()) {}
+GpuDirectory::GpuDirectory(Store& store, GroupContext& group, bool has_nccl)
+    : group_(group),
+      has_nccl_(has_nccl),
+      apart_from_(group.size()),
+      store_(&store),
+      known_(group.size()) {}
 
-absl::Status GpuDirectory::Publish(int gpu, bool has_nccl) {
+absl::Status GpuDirectory::Publish(int gpu) {
+  if (published_.load() != kNoGpu) return absl::OkStatus();
   const std::lock_guard lock(mutex_);
   std::optional<std::string>& own = known_[group_.rank()];
   if (own) return absl::OkStatus();
+  if (store_ == nullptr) return DestroyedError();
   const absl::StatusOr<const cuda::Gpu*> found = cuda::Gpu::Get(gpu);
   if (!found.ok()) return Fail(found.status());
-  std::string entry = has_nccl ? Encode((*found)->uuid()) : std::string(kNoNccl);
-  if (const absl::Status set = store_->Set(KeyOf(group_.rank()), entry); !set.ok()) {
+  std::string entry = has_nccl_ ? Encode((*found)->uuid(), NcclAllowsSharing() ? group_.rank() : -1)
+                                : std::string(kNoNccl);
+  if (const absl::Status set = store_->Set(KeyOf(group_.rank()), entry); !set.ok())
     return Fail(set);
-  }
   own = std::move(entry);
+  published_.store(gpu);
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> GpuDirectory::Apart(int peer) {
-  SHOAL_ASSIGN_OR_RETURN(const std::string own, Await(group_.rank()));
+absl::StatusOr<bool> GpuDirectory::Apart(int gpu, int peer) {
+  if (apart_from_[peer].load() || all_apart_.load() == true) return true;
+  SHOAL_RETURN_IF_ERROR(Publish(gpu));
+  const int rank = group_.rank();
+  SHOAL_ASSIGN_OR_RETURN(const std::string own, Await(rank));
   SHOAL_ASSIGN_OR_RETURN(const std::string theirs, Await(peer));
-  return own != kNoNccl && theirs != kNoNccl && own != theirs;
+  const bool share = own == theirs && peer != rank;
+  if (share) NoteSharing(std::min(rank, peer), std::max(rank, peer), own);
+  apart_from_[peer].store(!share && own != kNoNccl && theirs != kNoNccl);
+  return Answer(apart_from_[peer].load(), gpu);
 }
 
-absl::StatusOr<bool> GpuDirectory::AllApart() {
-  if (const std::lock_guard lock(mutex_); all_apart_) return *all_apart_;
-  std::set<std::string> seen = {std::string(kNoNccl)};
+absl::StatusOr<bool> GpuDirectory::AllApart(int gpu) {
+  if (const std::optional<bool> apart = all_apart_.load()) return Answer(*apart, gpu);
+  SHOAL_RETURN_IF_ERROR(Publish(gpu));
+  std::map<std::string, int> users;
   bool apart = true;
-  for (int rank = 0; rank < group_.names().size() && apart; ++rank) {
-    SHOAL_ASSIGN_OR_RETURN(std::string entry, Await(rank));
-    apart = seen.insert(std::move(entry)).second;
+  for (int rank = 0; rank < group_.size() && apart; ++rank) {
+    SHOAL_ASSIGN_OR_RETURN(const std::string entry, Await(rank));
+    const auto [user, first] = users.emplace(entry, rank);
+    if (!first) NoteSharing(user->second, rank, entry);
+    apart = first && entry != kNoNccl;
   }
-  const std::lock_guard lock(mutex_);
-  all_apart_ = apart;
-  return apart;
+  all_apart_.store(apart);
+  return Answer(apart, gpu);
 }
 
-std::string GpuDirectory::KeyOf(int rank) const { return absl::StrCat("gpu/", rank); }
+void GpuDirectory::Close() {
+  const std::lock_guard lock(mutex_);
+  store_ = nullptr;
+}
+
+void GpuDirectory::NoteSharing(int first, int second, const std::string& entry) const {
+  if (first != group_.rank() || entry == kNoNccl) return;
+  SayOnce(
+      absl::StrCat(group_.names()[first], " and ", group_.names()[second],
+                   " share a GPU, so NCCL can't join them, and CUDA tensors are copied through "
+                   "the host. If each should have its own GPU, select that before the first call"));
+}
+
+absl::StatusOr<bool> GpuDirectory::Answer(bool apart, int gpu) {
+  const int first = published_.load();
+  if (apart || !has_nccl_ || gpu == first) return apart;
+  return Fail(absl::FailedPreconditionError(absl::StrCat(
+      "this call is on GPU ", gpu, ", but the group's first was on GPU ", first,
+      ", and found that ranks share a GPU. Select each rank's GPU (torch.cuda.set_device) before "
+      "the group's first call on a CUDA tensor")));
+}
+
+// Stores keep the keys of earlier groups.
+std::string GpuDirectory::KeyOf(int rank) const {
+  return absl::StrCat("shoal/", group_.run().ToHex(), "/gpu/", rank);
+}
 
 absl::StatusOr<std::optional<std::string>> GpuDirectory::Find(int rank) {
   const std::lock_guard lock(mutex_);
   if (!known_[rank]) {
+    if (store_ == nullptr) return DestroyedError();
     SHOAL_ASSIGN_OR_RETURN(known_[rank], store_->Find(KeyOf(rank)));
   }
   return known_[rank];

@@ -1,22 +1,59 @@
-// Calls on device memory, made on copies of it in host memory. Each runs after the work that
-// `stream` has, and returns when its outputs are back on the GPU.
+// Calls on device memory, made on copies of it in pinned host memory. The copies come from the
+// allocator, which keeps its pinned memory for the next call.
 
 #ifndef SHOAL_BACKEND_CUDA_STAGING_H_
 #define SHOAL_BACKEND_CUDA_STAGING_H_
 
-#include "absl/status/status.h"
+#include <cstddef>
+#include <utility>
+
+#include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "backend/process_group.h"
-#include "collectives/call.h"
-#include "collectives/message.h"
+#include "allocator/block.h"
+#include "backend/engine.h"
+#include "collectives/device_communicator.h"
 #include "stream/stream.h"
 
 namespace shoal {
 
-absl::Status RunStaged(ProcessGroup& host, const Call& call, const Stream& stream);
+// Host memory that stands in for a message's buffer. Its copies are queued on `stream`, and it may
+// be dropped at any time.
+class PinnedCopy {
+ public:
+  static absl::StatusOr<PinnedCopy> For(const Buffer& device, const Stream& stream);
 
-absl::Status RunStaged(ProcessGroup& host, absl::Span<const Message> sends,
-                       absl::Span<const Message> receives, const Stream& stream);
+  Buffer host() const { return {block_->data, device_.count, device_.dtype}; }
+  absl::Status Download() const;
+  absl::Status Upload() const;
+
+ private:
+  PinnedCopy(const Buffer& device, Stream stream, BlockRef block)
+      : device_(device), stream_(std::move(stream)), block_(std::move(block)) {}
+
+  Buffer device_;
+  Stream stream_;
+  BlockRef block_;
+};
+
+// Runs each call on the host, and returns when its outputs are back on the GPU. A collective goes
+// in chunks: while the ranks work on one, the GPU takes back the one before and sends the next.
+class StagedCommunicator final : public DeviceCommunicator {
+ public:
+  // Of a chunk's inputs, and of its outputs. Starting a copy takes some 10 microseconds, and PCIe
+  // moves this much in about 100. An estimate: it has not been measured.
+  static constexpr size_t kChunkBytes = size_t{2} << 20;
+
+  // `host` must outlive this.
+  StagedCommunicator(Engine& host, Stream stream) : host_(host), stream_(std::move(stream)) {}
+
+  absl::Status Queue(const AgreedCall& agreed, Communicator& host) override;
+  absl::Status Exchange(absl::Span<const Message> sends,
+                        absl::Span<const Message> receives) override;
+
+ private:
+  Engine& host_;
+  const Stream stream_;
+};
 
 }  // namespace shoal
 

@@ -35,7 +35,12 @@ class CheckedEvent final : public Timeline {
 
 }  // namespace
 
-absl::Status Watchdog::Start() {
+absl::Status Watchdog::Add(DeviceCommunicator& route) {
+  const std::lock_guard lock(mutex_);
+  SHOAL_RETURN_IF_ERROR(failure_);
+  // NCCL is added first and aborted last, as that waits for the IPC kernels on its stream.
+  routes_.push_front(&route);
+  if (thread_.joinable()) return absl::OkStatus();
   SHOAL_ASSIGN_OR_RETURN(thread_, StartThread("shoal-watchdog", [this] { Serve(); }));
   return absl::OkStatus();
 }
@@ -51,8 +56,7 @@ void Watchdog::Stop() {
   if (thread_.joinable()) thread_.join();
 }
 
-Event Watchdog::Watch(std::string name, std::vector<int> peers, Duration timeout) {
-  Event end = routes_->stream.Record();
+Event Watchdog::Watch(Event end, std::string name, std::vector<int> peers, Duration timeout) {
   const std::lock_guard lock(mutex_);
   pending_.push_back({end, std::move(name), std::move(peers), timeout});
   return {std::make_shared<CheckedEvent>(std::move(end), shared_from_this()), 0};
@@ -66,13 +70,13 @@ absl::Status Watchdog::Check() {
 absl::Status Watchdog::CheckLocked() {
   if (host_ == nullptr || !failure_.ok()) return failure_;
   absl::Status cause = host_->failure();
-  if (cause.ok() && routes_->ipc != nullptr) cause = routes_->ipc->failure();
-  if (cause.ok() && routes_->nccl != nullptr) cause = routes_->nccl->failure();
+  for (DeviceCommunicator* route : routes_) {
+    if (cause.ok()) cause = route->failure();
+  }
   if (cause.ok()) cause = CheckOldest();
   if (cause.ok()) return cause;
   host_->Abort(cause).IgnoreError();
   failure_ = host_->failure();
-  if (routes_->ipc != nullptr) routes_->ipc->Abort();
   return failure_;
 }
 
@@ -103,12 +107,12 @@ absl::Status Watchdog::CheckOldest() {
 
 void Watchdog::Serve() {
   std::unique_lock lock(mutex_);
-  while (!stop_.wait_for(lock, kWatchInterval, [this] { return host_ == nullptr; })) {
-    if (CheckLocked().ok()) continue;
-    lock.unlock();  // The abort can wait for the GPU.
-    if (routes_->nccl != nullptr) routes_->nccl->Abort();
-    return;
+  while (CheckLocked().ok()) {
+    if (host_ == nullptr) return;
+    stop_.wait_for(lock, kWatchInterval);
   }
+  lock.unlock();  // An abort can wait for the GPU. No route is added after a failure.
+  for (DeviceCommunicator* route : routes_) route->Abort();
 }
 
 }  // namespace shoal

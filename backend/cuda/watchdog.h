@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "backend/cuda/routes.h"
 #include "base/deadline.h"
+#include "collectives/device_communicator.h"
 #include "collectives/group/group_context.h"
 #include "stream/event.h"
 
@@ -22,17 +22,19 @@ namespace shoal {
 // of NCCL's, a peer's death or the timeout. Thread-safe.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
-  // Both must live until Stop.
-  Watchdog(GroupContext& host, GpuRoutes& routes) : host_(&host), routes_(&routes) {}
+  // `host` must live until Stop.
+  explicit Watchdog(GroupContext& host) : host_(&host) {}
 
-  absl::Status Start();
+  // Adds a route whose work may be on the stream. The first starts the thread. `route` must live
+  // until Stop.
+  absl::Status Add(DeviceCommunicator& route);
 
-  // Must be called, after the stream's work has ended.
+  // Must be called. If the group has failed, the routes have been aborted when this returns.
   void Stop();
 
-  // Watches over what has just been queued, which needs `peers`. The event is that of its end, and
-  // synchronizing with it also gives Check's result.
-  Event Watch(std::string name, std::vector<int> peers, Duration timeout);
+  // Watches over the work before `end`, which needs `peers`. Synchronizing with the event that it
+  // returns also gives Check's result.
+  Event Watch(Event end, std::string name, std::vector<int> peers, Duration timeout);
 
   // The group's failure, with any that the GPU has just met.
   absl::Status Check();
@@ -57,7 +59,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::mutex mutex_;
   std::condition_variable stop_;
   GroupContext* host_;  // Null once stopped.
-  GpuRoutes* routes_;
+  std::deque<DeviceCommunicator*> routes_;
   std::deque<Pending> pending_;
   absl::Status failure_;
   std::thread thread_;

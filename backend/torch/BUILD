@@ -25,7 +25,6 @@ shoal_torch_library(
     hdrs = ["torch_backend.h"],
     deps = [
         ":callback_order",
-        ":cuda_streams",
         ":errors",
         ":exit",
         ":flight_log",
@@ -40,13 +39,14 @@ shoal_torch_library(
         ":torch_nccl",
         ":torch_network",
         ":torch_work",
+        "//backend:engine",
         "//backend:process_group",
         "//base:failure",
         "//base:fork",
-        "//base:poll",
         "//base:status",
         "//collectives:signature",
         "//collectives/group:group_context",
+        "//stream",
         "@absl",
     ],
 )
@@ -297,27 +297,6 @@ shoal_torch_library(
 )
 
 shoal_torch_library(
-    name = "own_routes",
-    srcs = ["own_routes.cc"],
-    hdrs = ["own_routes.h"],
-    deps = [
-        ":cuda_streams",
-        ":errors",
-        ":gpu_call",
-        ":stores",
-        ":torch_work",
-        "//backend:process_group",
-        "//backend/cuda:cuda_engine",
-        "//backend/cuda:directory",
-        "//base:settings",
-        "//base:status",
-        "//cuda:gpu",
-        "//stream:event",
-        "@absl",
-    ],
-)
-
-shoal_torch_library(
     name = "gpu_call",
     hdrs = ["gpu_call.h"],
     deps = ["//backend:process_group"],
@@ -326,4 +305,29 @@ shoal_torch_library(
 shoal_torch_library(
     name = "torch_nccl",
     hdrs = ["torch_nccl.h"],
+)
+
+shoal_torch_library(
+    name = "own_routes",
+    srcs = ["own_routes.cc"],
+    hdrs = ["own_routes.h"],
+    deps = [
+        ":cuda_streams",
+        ":errors",
+        ":gpu_call",
+        ":operands",
+        ":stores",
+        ":torch_work",
+        "//backend:engine",
+        "//backend:process_group",
+        "//backend/cuda:cuda_engine",
+        "//backend/cuda:route_choice",
+        "//backend/cuda:staging",
+        "//base:settings",
+        "//base:status",
+        "//collectives/group:group_context",
+        "//cuda:gpu",
+        "//stream",
+        "@absl",
+    ],
 )

@@ -18,6 +18,7 @@ struct GpuCall {
   at::TensorList outputs;
   ReduceOp op = ReduceOp::kSum;
   std::optional<int> peer;  // For a message.
+  bool asynchronous = true;
 
   uint64_t bytes() const {
     uint64_t sum = 0;

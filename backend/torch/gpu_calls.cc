@@ -11,14 +11,14 @@
 #include "collectives/group/group_context.h"
 
 namespace shoal::torch_adapter {
-GpuCalls::GpuCalls(ProcessGroup& group, std::vector<int> global_ranks,
-                   const c10::intrusive_ptr<c10d::Store>& store, NcclFactory make_nccl)
+GpuCalls::GpuCalls(ProcessGroup& group, const c10::intrusive_ptr<c10d::Store>& store,
+                   NcclFactory make_nccl)
     : group_(group),
       make_nccl_(std::move(make_nccl)),
       // Torch reuses the names of groups, so only this prefix is free of stale keys.
       store_(
           c10::make_intrusive<c10d::PrefixStore>("shoal/" + group.context().run().ToHex(), store)),
-      own_(group, std::move(global_ranks), store_, make_nccl_ != nullptr, *this) {}
+      own_(group, store, make_nccl_ != nullptr, *this) {}
 
 GpuCalls::~GpuCalls() = default;
 
@@ -136,7 +136,6 @@ WorkPtr GpuCalls::EndCoalescing() {
 
 void GpuCalls::SetTimeout(std::chrono::milliseconds timeout) {
   if (const BackendPtr nccl = Read(nccl_)) nccl->setTimeout(timeout);
-  own_.SetTimeout(timeout);
 }
 
 c10d::ErrorType GpuCalls::GetError() {
@@ -145,10 +144,7 @@ c10d::ErrorType GpuCalls::GetError() {
   return nccl ? nccl->getError() : c10d::ErrorType::SUCCESS;
 }
 
-void GpuCalls::Abort() {
-  own_.Abort();
-  AbortNccl();
-}
+void GpuCalls::Abort() { AbortNccl(); }
 
 void GpuCalls::AbortNccl() {
   std::unique_lock lock(mutex_);

@@ -32,8 +32,8 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   using Call = GpuCall;
 
   // `group` must outlive this. `make_nccl` is null if torch has no NCCL.
-  GpuCalls(ProcessGroup& group, std::vector<int> global_ranks,
-           const c10::intrusive_ptr<c10d::Store>& store, NcclFactory make_nccl);
+  GpuCalls(ProcessGroup& group, const c10::intrusive_ptr<c10d::Store>& store,
+           NcclFactory make_nccl);
   ~GpuCalls();
 
   // Makes the call by `forward` to NCCL, or by `batch` on the tensors where they are. Gives nothing
@@ -52,7 +52,7 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   c10d::ErrorType GetError();
   void Abort();
   void Shutdown();
-  std::vector<Traffic> traffic() const { return own_.traffic(); }
+  OwnRoutes& own() { return own_; }
 
  private:
   // Memory that torch's NCCL backend does not keep for long enough: Shoal's, for which it can't

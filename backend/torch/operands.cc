@@ -128,19 +128,18 @@ std::vector<at::Tensor> Snapshot(at::TensorList tensors) {
   return snapshots;
 }
 
-bool NeedsCopy(const at::Tensor& tensor, const Place& place) {
-  return !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg() ||
-         place.buffers != place.tensors;
+bool NeedsCopy(const at::Tensor& tensor) {
+  return !tensor.is_contiguous() || tensor.is_conj() || tensor.is_neg();
 }
 
 absl::StatusOr<DenseTensor> DenseTensor::Of(const at::Tensor& tensor, Access access,
-                                            const Place& place, bool fill) {
-  SHOAL_RETURN_IF_ERROR(CheckUsable(tensor, access, place.tensors));
+                                            c10::Device device, bool fill) {
+  SHOAL_RETURN_IF_ERROR(CheckUsable(tensor, access, device));
   const void* data = access == Access::kRead ? tensor.const_data_ptr() : tensor.mutable_data_ptr();
   DenseTensor dense;
-  if (NeedsCopy(tensor, place)) {
+  if (NeedsCopy(tensor)) {
     at::Tensor alias = Alias(tensor, data);
-    dense.copy_ = at::empty(alias.sizes(), alias.options().device(place.buffers));
+    dense.copy_ = at::empty(alias.sizes(), alias.options());
     if (fill && access != Access::kWrite) dense.copy_.copy_(alias);
     if (access != Access::kRead) dense.destination_ = std::move(alias);
     data = dense.copy_.const_data_ptr();
@@ -155,16 +154,15 @@ bool DenseTensor::writes_back_to_shared_memory() const {
 }
 
 void DenseTensor::WriteBack() const {
+  if (store_back_ != nullptr) store_back_();
   if (!destination_.defined()) return;
   const c10::InferenceMode as_when_made(destination_.is_inference());
   destination_.copy_(copy_);
-  if (destination_.is_cuda() && copy_.is_cpu()) {
-    TorchCuda().getStream(destination_.device()).synchronize();
-  }
+  if (store_back_ != nullptr) TorchCuda().getStream(destination_.device()).synchronize();
 }
 
 Buffer Operands::Use(const at::Tensor& tensor, Access access) {
-  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access, place_, !rehearsing_);
+  absl::StatusOr<DenseTensor> dense = DenseTensor::Of(tensor, access, device_, !rehearsing_);
   if (!dense.ok()) {
     refusal_.Update(dense.status());
     return {};

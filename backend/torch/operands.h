@@ -6,8 +6,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -17,12 +19,6 @@ namespace shoal::torch_adapter {
 
 enum class Access : uint8_t { kRead, kWrite, kReadWrite };
 
-// Where a call's tensors must be, and where its buffers are.
-struct Place {
-  c10::Device tensors = c10::kCPU;
-  c10::Device buffers = c10::kCPU;
-};
-
 // kBytes for a type that Shoal can only move.
 DType DTypeOf(at::ScalarType type);
 
@@ -30,8 +26,8 @@ DType DTypeOf(at::ScalarType type);
 // later. One that is not dense is returned as it is.
 std::vector<at::Tensor> Snapshot(at::TensorList tensors);
 
-// Whether a call on `place` would work on a copy of the tensor.
-bool NeedsCopy(const at::Tensor& tensor, const Place& place);
+// Whether a call would work on a copy of the tensor.
+bool NeedsCopy(const at::Tensor& tensor);
 
 // A tensor's values in row-major order: its own memory if they lie so, and otherwise a copy. Holds
 // no reference to the tensor, whose release may need the GIL, so the caller keeps that alive.
@@ -39,23 +35,30 @@ bool NeedsCopy(const at::Tensor& tensor, const Place& place);
 class DenseTensor {
  public:
   // InvalidArgument for a tensor that can't be used so. Without `fill`, a copy gets no values.
-  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access, const Place& place,
+  static absl::StatusOr<DenseTensor> Of(const at::Tensor& tensor, Access access, c10::Device device,
                                         bool fill = true);
 
   const Buffer& buffer() const { return buffer_; }
-  bool is_copy() const { return copy_.defined(); }
+  bool is_copy() const { return copy_.defined() || store_back_ != nullptr; }
+
+  // For a CUDA tensor: makes `host` the buffer. WriteBack then begins with `store_back`, and is
+  // complete on return.
+  void Stage(const Buffer& host, std::function<void()> store_back) {
+    buffer_ = host;
+    store_back_ = std::move(store_back);
+  }
 
   // Whether WriteBack writes to Shoal's shared memory, which a peer may have passed too.
   bool writes_back_to_shared_memory() const;
 
-  // Stores a copy that was made for writing into the tensor. If that is from the host, it is
-  // complete on return.
+  // Stores a copy that was made for writing into the tensor.
   void WriteBack() const;
 
  private:
   Buffer buffer_;
   at::Tensor copy_;
   at::Tensor destination_;
+  std::function<void()> store_back_;
 };
 
 // Makes the collectives of one batch from tensors. It works when the batch has its turn, so that a
@@ -64,8 +67,8 @@ class DenseTensor {
 class Operands {
  public:
   Operands(ProcessGroup::Runner runner, int rank, int size, std::optional<Duration> timeout,
-           const Place& place)
-      : runner_(runner), rank_(rank), size_(size), timeout_(timeout), place_(place) {}
+           c10::Device device)
+      : runner_(runner), rank_(rank), size_(size), timeout_(timeout), device_(device) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -96,7 +99,7 @@ class Operands {
   int rank_;
   int size_;
   std::optional<Duration> timeout_;
-  Place place_;
+  c10::Device device_;
   uint64_t context_ = 0;
   bool rehearsing_ = false;
   absl::Status refusal_;

@@ -1,10 +1,15 @@
 #include "backend/torch/own_routes.h"
 
+#include <c10/core/StreamGuard.h>
+
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "backend/cuda/cuda_engine.h"
-#include "backend/cuda/directory.h"
+#include "backend/cuda/route_choice.h"
+#include "backend/cuda/staging.h"
+#include "backend/engine.h"
 #include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/stores.h"
@@ -22,27 +27,53 @@ T Checked(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// From what is the same on all ranks that make the same call.
-bool SuitsIpc(const GpuCall& call) {
+GpuCallFacts FactsOf(const GpuCall& call, bool coalescing) {
   using c10d::OpType;
-  const bool one = call.type == OpType::ALLREDUCE || call.type == OpType::_ALLGATHER_BASE;
+  const bool single = call.type == OpType::ALLREDUCE || call.type == OpType::ALLGATHER ||
+                      call.type == OpType::_ALLGATHER_BASE;
   const auto even = [&](const at::Tensor& part) { return part.numel() == call.outputs[0].numel(); };
-  if (!one && call.type != OpType::ALLGATHER) return false;
-  if (call.outputs.empty() || !std::ranges::all_of(call.outputs, even)) return false;
-  return cuda_ipc::Suits(call.operation, DTypeOf(call.outputs[0].scalar_type()), call.op,
-                         call.bytes());
+  if (!single || call.outputs.empty() || !std::ranges::all_of(call.outputs, even)) {
+    return {call.operation};
+  }
+  return {.operation = call.operation,
+          .dtype = DTypeOf(call.outputs[0].scalar_type()),
+          .op = call.op,
+          .part_bytes = call.bytes(),
+          .deferred = coalescing || Capturing(call.device)};
+}
+
+// One of torch's own, since a tensor that is not contiguous is copied by torch.
+c10::Stream SideStream(c10::Device device) {
+  return TorchCuda().getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+}
+
+// Runs `batch`, whose calls `stream` is made to wait for. To torch's allocator, they then ran on
+// that stream. `end` is the last one's event.
+absl::Status RunOnEngine(CudaEngine& engine, ProcessGroup::Runner run, OwnRoutes::Batch batch,
+                         const Stream& stream, Event& end) {
+  return batch([&](const Collective& collective) {
+    SHOAL_ASSIGN_OR_RETURN(end, engine.Start(run, collective, stream));
+    return stream.Wait(end, Deadline::Never());
+  });
+}
+
+void RefuseCapture(const GpuCall& call) {
+  if (!Capturing(call.device)) return;
+  ThrowIfGroupError(absl::FailedPreconditionError(
+      c10::str(NameOf(call.operation),
+               ": a CUDA graph can't capture a call that is copied through the host, as it is when "
+               "ranks share a GPU or torch has no NCCL")));
 }
 
 // A call that is on the GPU's queue. As with NCCL, waiting for it holds back the current stream.
 class QueuedWork final : public c10d::Work {
  public:
-  // The current stream must be waiting for `end`.
-  QueuedWork(int rank, const GpuCall& call, Event end)
+  QueuedWork(int rank, const GpuCall& call, Event end, Event written)
       : Work(rank, call.type),
         device_(call.device),
         outputs_(call.outputs.vec()),
         end_(std::move(end)),
-        written_(CurrentTorchStream(device_).Record()) {}
+        written_(std::move(written)) {}
 
   bool isCompleted() override { return written_.Query(); }
   bool isSuccess() const override { return !exception(); }
@@ -88,64 +119,53 @@ class QueuedWork final : public c10d::Work {
 }  // namespace
 
 bool Capturing(c10::Device device) {
+  auto* const stream = static_cast<CUstream_st*>(TorchCuda().getStream(device).native_handle());
+  if (stream == nullptr) return false;  // CUDA's default stream can't be captured.
   int capturing = 0;
   ThrowIfGroupError(SHOAL_CUDA(*Checked(cuda::Gpu::Get(device.index())), cuStreamIsCapturing,
-                               CurrentTorchStream(device).cuda_handle(), &capturing));
+                               stream, &capturing));
   return capturing != 0;
 }
 
-OwnRoutes::OwnRoutes(ProcessGroup& group, std::vector<int> global_ranks,
-                     c10::intrusive_ptr<c10d::Store> store, bool has_nccl, Forwarded& forwarded)
+OwnRoutes::OwnRoutes(ProcessGroup& group, c10::intrusive_ptr<c10d::Store> store, bool has_nccl,
+                     Forwarded& forwarded)
     : group_(group),
-      global_ranks_(std::move(global_ranks)),
-      has_nccl_(has_nccl),
       forwarded_(forwarded),
       ipc_wanted_(Settings::OfThisProcess()->cuda_ipc),
-      store_(std::move(store)) {}
+      store_(std::make_unique<StoreFromTorch>(std::move(store))),
+      engine_(std::make_shared<CudaEngine>(group, *store_,
+                                           GpuLinks{.nccl = has_nccl, .ipc = ipc_wanted_})) {}
 
-OwnRoutes::~OwnRoutes() = default;
+OwnRoutes::~OwnRoutes() { engine_->directory().Close(); }
 
 void OwnRoutes::ThrowIfFailed(Operation operation) {
   absl::Status failure = group_.failure();
-  if (const std::shared_ptr<CudaEngine> ipc = failure.ok() ? Read(ipc_) : nullptr) {
-    failure = ipc->failure();
-    if (!failure.ok()) group_.context().Abort(failure).IgnoreError();
-  }
-  ThrowIfGroupError(Annotate(NameOf(operation), failure));
+  if (failure.ok() && ipc_wanted_) failure = engine_->failure();
+  if (!failure.ok()) ThrowIfGroupError(Annotate(NameOf(operation), failure));
 }
 
-bool OwnRoutes::AllApart(c10::Device device) { return Checked(Directory(device)->AllApart()); }
+bool OwnRoutes::AllApart(c10::Device device) {
+  return Checked(engine_->directory().AllApart(device.index()));
+}
 
 bool OwnRoutes::Apart(c10::Device device, int peer) {
-  return Checked(Directory(device)->Apart(peer));
+  return Checked(engine_->directory().Apart(device.index(), peer));
 }
 
 std::optional<WorkPtr> OwnRoutes::TryRun(const GpuCall& call, std::optional<Batch> batch,
                                          bool coalescing) {
-  // Before the IPC route waits for all ranks, one of which may be waiting to send to this one.
-  Directory(call.device);
-  if (const std::shared_ptr<CudaEngine> ipc = coalescing ? nullptr : IpcFor(call)) {
-    return RunOnIpc(*ipc, call, batch.value());
-  }
+  if (!engine_->may_have_ipc()) return std::nullopt;
+  // Loading the kernel may wait for all of the GPU's work, so it comes before any that needs peers.
+  if (!Capturing(call.device)) ThrowIfGroupError(engine_->Open(call.device.index()));
+  const GpuCallFacts facts = FactsOf(call, coalescing);
+  const auto takes_kernel = [&] {
+    return ChooseRoute({.ipc = engine_->may_have_ipc()}, facts) == Route::kCudaIpc;
+  };
+  // If the kernel turns out not to work, the engine can stage the call but not forward it.
+  if (takes_kernel() && AllApart(call.device)) ThrowIfGroupError(engine_->ConnectIpc());
+  if (takes_kernel()) return RunOnIpc(call, batch.value());
   FollowIpc(call.device);
   return std::nullopt;
-}
-
-void OwnRoutes::Publish(const GpuCall& call) {
-  const std::lock_guard lock(mutex_);
-  traffic_.Count(call.operation, Route::kNccl, call.bytes());
-}
-
-std::shared_ptr<GpuDirectory> OwnRoutes::Directory(c10::Device device) {
-  std::unique_lock lock(mutex_);
-  if (directory_ == nullptr && store_) {
-    directory_ =
-        std::make_shared<GpuDirectory>(std::make_unique<StoreFromTorch>(store_), group_.context());
-  }
-  std::shared_ptr<GpuDirectory> directory = directory_;
-  lock.unlock();
-  ThrowIfGroupError(directory ? directory->Publish(device.index(), has_nccl_) : group_.failure());
-  return directory;
 }
 
 void OwnRoutes::FollowIpc(c10::Device device) {
@@ -153,74 +173,82 @@ void OwnRoutes::FollowIpc(c10::Device device) {
   ThrowIfGroupError(CurrentTorchStream(device).Wait(Read(last_ipc_), Deadline::Never()));
 }
 
-std::shared_ptr<CudaEngine> OwnRoutes::IpcFor(const GpuCall& call) {
-  // A graph would replay the kernel with the same call number.
-  if (!ipc_wanted_ || !SuitsIpc(call) || Capturing(call.device)) return nullptr;
-  std::call_once(ipc_tried_, [&] {
-    const c10::intrusive_ptr<c10d::Store> store = Read(store_);
-    if (!store) ThrowIfGroupError(group_.failure());
-    // The group itself names a rank that is dead or disagrees sooner than a new one could.
-    ThrowIfGroupError(group_.Run(shoal::Barrier()));
-    if (!group_.context().topology().others().empty()) return;
-    StoreFromTorch adapted(store);
-    auto engine = CudaEngine::Create(adapted, group_.rank(), group_.size(), call.device.index(),
-                                     {.timeout = group_.timeout(), .global_ranks = global_ranks_},
-                                     {.nccl = false, .ipc = true});
-    if (!engine.ok()) group_.context().Abort(engine.status()).IgnoreError();
-    ThrowIfGroupError(engine.status());
-    const std::lock_guard lock(mutex_);
-    if ((*engine)->has_ipc()) ipc_ = *std::move(engine);
-  });
-  std::shared_ptr<CudaEngine> ipc = Read(ipc_);
-  TORCH_CHECK(ipc == nullptr || ipc->stream().gpu() == call.device.index(),
-              "shoal: with SHOAL_CUDA_IPC, a rank must use one GPU in each group");
-  return ipc;
-}
-
-WorkPtr OwnRoutes::RunOnIpc(CudaEngine& ipc, const GpuCall& call, Batch batch) {
-  // It follows the calls that were staged, and those that went to NCCL.
-  ThrowIfGroupError(group_.RunBatch([](ProcessGroup::Runner) { return absl::OkStatus(); }));
+WorkPtr OwnRoutes::RunOnIpc(const GpuCall& call, Batch batch) {
+  // As with NCCL, an asynchronous call holds the caller's stream back only in Work.wait.
+  c10::OptionalStreamGuard guard;
+  if (call.asynchronous) {
+    const Event ready = CurrentTorchStream(call.device).Record();
+    guard.reset_stream(SideStream(call.device));
+    ThrowIfGroupError(CurrentTorchStream(call.device).Wait(ready, Deadline::Never()));
+  }
+  FollowIpc(call.device);  // For the copy back into an output that is not contiguous.
   forwarded_.Follow(call.device);
   const Stream stream = CurrentTorchStream(call.device);
-  const StreamGuard guard(stream);
   Event end;
-  const absl::Status status = batch([&](const Collective& collective) {
-    SHOAL_ASSIGN_OR_RETURN(end, ipc.Start(collective));
-    // To torch's allocator, the call then ran on the current stream.
-    return stream.Wait(end, Deadline::Never());
-  });
-  if (!status.ok() && !absl::IsInvalidArgument(status)) {
-    group_.context().Abort(status).IgnoreError();
+  ThrowIfGroupError(group_.RunBatch(
+      [&](ProcessGroup::Runner run) { return RunOnEngine(*engine_, run, batch, stream, end); }));
+
+  Held own = {stream.Record()};
+  WorkPtr work = c10::make_intrusive<QueuedWork>(group_.rank(), call, std::move(end), own.end);
+  for (const at::TensorList tensors : {call.inputs, call.outputs}) {
+    for (const at::Tensor& tensor : tensors) own.storages.push_back(tensor.storage());
   }
-  ThrowIfGroupError(status);
+  std::vector<Held> ended;  // Released without the lock, as that can take the GIL.
   const std::lock_guard lock(mutex_);
-  traffic_.Count(call.operation, Route::kCudaIpc, call.bytes());
-  last_ipc_ = stream.Record();
-  return c10::make_intrusive<QueuedWork>(group_.rank(), call, std::move(end));
+  const auto running = std::ranges::find_if(held_, [](const Held& h) { return !h.end.Query(); });
+  std::move(held_.begin(), running, std::back_inserter(ended));
+  held_.erase(held_.begin(), running);
+  last_ipc_ = own.end;
+  if (call.asynchronous) held_.push_back(std::move(own));
+  return work;
 }
 
-void OwnRoutes::SetTimeout(std::chrono::milliseconds timeout) {
-  if (const std::shared_ptr<CudaEngine> ipc = Read(ipc_)) {
-    ipc->host().SetTimeout(ToDuration(timeout));
-  }
+std::function<absl::Status(ProcessGroup::Runner, OwnRoutes::Batch)> OwnRoutes::Stage(
+    const GpuCall& call) {
+  RefuseCapture(call);
+  return [engine = engine_, &group = group_, device = call.device,
+          ready = CurrentTorchStream(call.device).Record()](ProcessGroup::Runner run, Batch batch) {
+    const c10::StreamGuard guard(SideStream(device));
+    const Stream side = CurrentTorchStream(device);
+    SHOAL_RETURN_IF_ERROR(side.Wait(ready, Deadline::Never()));
+    Event end;
+    SHOAL_RETURN_IF_ERROR(RunOnEngine(*engine, run, batch, side, end));
+    SHOAL_RETURN_IF_ERROR(group.engine().AwaitEvent(side.Record(), group.timeout()));
+    // The engine gives the kernel each part of a coalesced call that suits it.
+    return engine->may_have_ipc() ? end.Synchronize(Deadline::Never()) : absl::OkStatus();
+  };
 }
 
-bool OwnRoutes::failed() {
-  const std::shared_ptr<CudaEngine> ipc = Read(ipc_);
-  return ipc != nullptr && !ipc->failure().ok();
+void OwnRoutes::Stage(const GpuCall& call, DenseTensor& message, Access access) {
+  RefuseCapture(call);
+  // A stream of the message's own, as its data may arrive while any other is waiting for a peer.
+  const Stream stream = Checked(Stream::Cuda(call.device.index()));
+  const PinnedCopy copy = Checked(PinnedCopy::For(message.buffer(), stream));
+  absl::Status status = stream.Wait(CurrentTorchStream(call.device).Record(), Deadline::Never());
+  if (status.ok() && access != Access::kWrite) status = copy.Download();
+  if (status.ok()) status = group_.engine().AwaitEvent(stream.Record(), group_.timeout());
+  ThrowIfGroupError(Annotate(NameOf(call.operation), status));
+  message.Stage(copy.host(), [copy, stream, access] {
+    if (access == Access::kRead) return;
+    ThrowIfGroupError(copy.Upload());
+    ThrowIfGroupError(stream.Record().Synchronize(Deadline::Never()));
+  });
 }
 
-void OwnRoutes::Abort() {
-  if (const std::shared_ptr<CudaEngine> ipc = Read(ipc_)) ipc->host().Abort();
+void OwnRoutes::Publish(const GpuCall& call) {
+  const std::lock_guard lock(mutex_);
+  group_.engine().traffic().Count(call.operation, Route::kNccl, call.bytes());
 }
+
+bool OwnRoutes::failed() { return ipc_wanted_ && !engine_->failure().ok(); }
 
 void OwnRoutes::Shutdown() {
+  if (!Read(last_ipc_).Query()) engine_->Synchronize().IgnoreError();
+  engine_->directory().Close();
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<CudaEngine> ipc = std::move(ipc_);
-  const auto store = std::move(store_);
-  const auto directory = std::move(directory_);
+  const std::vector<Held> held = std::exchange(held_, {});
+  const std::unique_ptr<Store> store = std::move(store_);
   lock.unlock();
-  if (ipc != nullptr) ipc->Synchronize().IgnoreError();
 }
 
 }  // namespace shoal::torch_adapter

@@ -1,7 +1,9 @@
 #ifndef SHOAL_BACKEND_TORCH_OWN_ROUTES_H_
 #define SHOAL_BACKEND_TORCH_OWN_ROUTES_H_
 
-#include <chrono>
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -12,12 +14,12 @@
 #include "absl/functional/function_ref.h"
 #include "backend/process_group.h"
 #include "backend/torch/gpu_call.h"
+#include "backend/torch/operands.h"
 #include "backend/torch/torch_work.h"
-#include "stream/event.h"
+#include "stream/stream.h"
 
 namespace shoal {
 class CudaEngine;
-class GpuDirectory;
 }  // namespace shoal
 
 namespace shoal::torch_adapter {
@@ -25,9 +27,9 @@ namespace shoal::torch_adapter {
 // Whether torch's current stream on `device` is being captured into a graph.
 bool Capturing(c10::Device device);
 
-// What Shoal itself does about a backend's calls on CUDA tensors: it finds out which ranks share a
-// GPU, runs the IPC kernel, and sees each call that goes to NCCL. It touches neither CUDA nor the
-// store before the first such call. Thread-safe. Failures are thrown.
+// A backend's CudaEngine, in torch's terms: it finds out which ranks share a GPU, and runs calls on
+// the IPC kernel or through the host. It touches neither CUDA nor the store before the first call
+// on a CUDA tensor. Thread-safe. Failures are thrown.
 class OwnRoutes {
  public:
   using Batch = absl::FunctionRef<absl::Status(ProcessGroup::Runner)>;
@@ -44,9 +46,9 @@ class OwnRoutes {
     ~Forwarded() = default;
   };
 
-  // `group` and `forwarded` must outlive this. No other user of `store` has its prefix.
-  OwnRoutes(ProcessGroup& group, std::vector<int> global_ranks,
-            c10::intrusive_ptr<c10d::Store> store, bool has_nccl, Forwarded& forwarded);
+  // `group` and `forwarded` must outlive this.
+  OwnRoutes(ProcessGroup& group, c10::intrusive_ptr<c10d::Store> store, bool has_nccl,
+            Forwarded& forwarded);
   ~OwnRoutes();
 
   void ThrowIfFailed(Operation operation);
@@ -62,19 +64,27 @@ class OwnRoutes {
   void FollowIpc(c10::Device device);
   bool ipc_wanted() const { return ipc_wanted_; }
 
+  // For a call that goes through the host. The result runs a batch when the group's turn comes, on
+  // any thread, after the work that the current stream has now. The outputs are then complete.
+  std::function<absl::Status(ProcessGroup::Runner, Batch)> Stage(const GpuCall& call);
+
+  // For a message that does. Waits for the current stream, and puts a copy in pinned memory.
+  void Stage(const GpuCall& call, DenseTensor& message, Access access);
+
   // Comes just before each call that goes to NCCL.
   void Publish(const GpuCall& call);
 
-  void SetTimeout(std::chrono::milliseconds timeout);
   bool failed();
-  void Abort();
   void Shutdown();
-  std::vector<Traffic> traffic() const { return traffic_.Read(); }
 
  private:
-  std::shared_ptr<GpuDirectory> Directory(c10::Device device);
-  std::shared_ptr<CudaEngine> IpcFor(const GpuCall& call);
-  WorkPtr RunOnIpc(CudaEngine& ipc, const GpuCall& call, Batch batch);
+  // The tensors of an asynchronous call on the kernel, until it has ended.
+  struct Held {
+    Event end;
+    std::vector<c10::Storage> storages;
+  };
+
+  WorkPtr RunOnIpc(const GpuCall& call, Batch batch);
 
   template <typename T>
   T Read(const T& member) {
@@ -83,19 +93,15 @@ class OwnRoutes {
   }
 
   ProcessGroup& group_;
-  const std::vector<int> global_ranks_;
-  const bool has_nccl_;
   Forwarded& forwarded_;
   const bool ipc_wanted_;
-  std::once_flag ipc_tried_;
+  std::unique_ptr<Store> store_;              // Null once shut down.
+  const std::shared_ptr<CudaEngine> engine_;  // Shared with the staged calls that are queued.
 
   // Never held during a wait or while the GIL is taken.
   std::mutex mutex_;
-  c10::intrusive_ptr<c10d::Store> store_;  // Null once shut down.
-  std::shared_ptr<GpuDirectory> directory_;
-  std::shared_ptr<CudaEngine> ipc_;
   Event last_ipc_;
-  TrafficCounter traffic_;
+  std::vector<Held> held_;
 };
 
 }  // namespace shoal::torch_adapter

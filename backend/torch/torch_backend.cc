@@ -68,19 +68,11 @@ TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup)
   init();
   GpuCalls::NcclFactory make_own;
   if (nccl_) make_own = [this](const auto& own_store) { return nccl_->Make(own_store, *this); };
-  const std::vector<uint64_t>& ranks = options_->global_ranks_in_group;
-  gpu_ = std::make_unique<GpuCalls>(*group_, std::vector<int>(ranks.begin(), ranks.end()),
-                                    setup.store, std::move(make_own));
+  gpu_ = std::make_unique<GpuCalls>(*group_, setup.store, std::move(make_own));
 }
 
 TorchBackend::~TorchBackend() {
   if (stamp_.inherited()) std::ignore = gpu_.release();  // Its threads are the parent's.
-}
-
-std::vector<Traffic> TorchBackend::traffic() const {
-  std::vector<Traffic> rows = group_->traffic();
-  std::ranges::copy(gpu_->traffic(), std::back_inserter(rows));
-  return rows;
 }
 
 std::map<int, double> TorchBackend::WaitedFor() const {

@@ -68,7 +68,7 @@ class TorchBackend final : public c10d::Backend {
 
   void SetDescription(const std::string& text) { group_->SetDescription(text); }
   bool as_gloo() const { return as_gloo_; }
-  std::vector<Traffic> traffic() const;
+  std::vector<Traffic> traffic() const { return group_->traffic(); }
 
   // The seconds that this rank has waited for each other one, by its global rank.
   std::map<int, double> WaitedFor() const;
@@ -149,7 +149,7 @@ class TorchBackend final : public c10d::Backend {
 
   // A batch that is not a plain blocking call on the CPU.
   using Batch = std::function<absl::Status(ProcessGroup::Runner, at::TensorList inputs,
-                                           at::TensorList outputs, const Place&)>;
+                                           at::TensorList outputs, c10::Device)>;
   WorkPtr IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
                       absl::FunctionRef<WorkPtr(c10d::Backend&)> forward, Batch batch);
 

@@ -1,25 +1,22 @@
 // Torch's calls, as Shoal's collectives and messages.
 
 #include <ATen/record_function.h>
-#include <c10/core/DeviceGuard.h>
-#include <c10/core/Event.h>
-#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 #include <string>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
+#include "backend/engine.h"
 #include "backend/torch/callback_order.h"
-#include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/gloo_forms.h"
 #include "backend/torch/operands.h"
 #include "backend/torch/sparse.h"
 #include "backend/torch/timeouts.h"
 #include "backend/torch/torch_backend.h"
-#include "base/poll.h"
 #include "base/status.h"
+#include "stream/stream.h"
 
 namespace shoal::torch_adapter {
 namespace {
@@ -86,20 +83,6 @@ TorchBackend::Tensors Flatten(const TorchBackend::TensorLists& lists) {
   return flat;
 }
 
-// Waits for the earlier work of this thread's current stream, as a call of `group` would.
-absl::Status AwaitCurrentStream(ProcessGroup& group) {
-  const std::optional<Event> earlier = PendingWork();
-  if (!earlier) return absl::OkStatus();
-  SHOAL_ASSIGN_OR_RETURN(const bool ended,
-                         PollUntil(Deadline::After(group.timeout()), [&]() -> absl::StatusOr<bool> {
-                           SHOAL_RETURN_IF_ERROR(group.failure());
-                           return earlier->Query();
-                         }));
-  // If that work has failed, the group says so.
-  return ended ? absl::OkStatus()
-               : absl::DeadlineExceededError("timed out waiting for earlier work on the stream");
-}
-
 // Runs `call(i)` for each of `tensors`. The sizes and dtypes of `outputs` must be the
 // same on all ranks. All is checked and compared with the first call, so a refusal or a
 // disagreement leaves every tensor unchanged.
@@ -135,7 +118,7 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
   // Gloo raises for bad arguments at once, and its peers never hear of the call.
   if (as_gloo_ && type != OpType::_ALLREDUCE_SPARSE) {
     const auto never_run = [](const Collective&) { return absl::OkStatus(); };
-    Operands operands(never_run, rank_, size_, {}, {device, device});
+    Operands operands(never_run, rank_, size_, {}, device);
     operands.Rehearse([&] { RunAsGloo(body, operands, inputs, outputs).IgnoreError(); });
     ThrowIfGroupError(Annotate(NameOf(operation), operands.refusal()));
   }
@@ -148,9 +131,9 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
   ExtendReservationsTo(*group_);
   auto batch = [rank = rank_, size = size_, as_gloo = as_gloo_, ticket,
                 timeout = TimeoutIfSet(options.timeout), body = std::move(body)](
-                   ProcessGroup::Runner runner, TensorList in, TensorList out, const Place& place) {
+                   ProcessGroup::Runner runner, TensorList in, TensorList out, c10::Device on) {
     absl::Status status = AsStatus([&] {
-      Operands operands(runner, rank, size, timeout, place);
+      Operands operands(runner, rank, size, timeout, on);
       return as_gloo ? RunAsGloo(body, operands, in, out) : body(operands, in, out);
     });
     if (status.ok()) FlightLog::Complete(ticket);
@@ -159,7 +142,7 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
   // The profiler needs a Work from the start.
   if (!options.asyncOp && device.is_cpu() && !at::hasCallbacks()) [[likely]] {
     ThrowIfGroupError(group_->RunBatch(
-        [&](ProcessGroup::Runner runner) { return batch(runner, inputs, outputs, Place()); }));
+        [&](ProcessGroup::Runner runner) { return batch(runner, inputs, outputs, device); }));
     // Gloo always gives a Work. Torch needs one of a barrier, for its registry of Works, and for
     // its flight recorder to see the call end.
     if (!as_gloo_ && type != OpType::BARRIER && !flight_log_.kept_by_torch() &&
@@ -170,6 +153,7 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
                             [](const HeldTensors&) { return Work::Finished(absl::OkStatus()); });
   }
   GpuCalls::Call call = {type, operation, device, inputs, outputs};
+  call.asynchronous = options.asyncOp;
   if constexpr (requires { options.reduceOp; }) call.op = OpOf(options.reduceOp);
   return IssueSlowly(call, options.asyncOp, forward, std::move(batch));
 }
@@ -185,29 +169,19 @@ WorkPtr TorchBackend::IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
   const c10::Device device = call.device;
   if (device.is_cuda()) {
     const auto on_gpu = [&](ProcessGroup::Runner run) {
-      return batch(run, call.inputs, call.outputs, {device, device});
+      return batch(run, call.inputs, call.outputs, device);
     };
     if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, on_gpu)) return *issued;
-    // The copies run on a stream of their own, after what the caller's has now and no more.
-    const std::shared_ptr<c10::Event> ready(
-        new c10::Event(c10::kCUDA), [device](c10::Event* event) {
-          const c10::DeviceGuard guard(device);  // Or this thread would make a context on GPU 0.
-          delete event;
-        });
-    ready->record(TorchCuda().getStream(device));
-    batch = [ready, device, staged = std::move(batch)](ProcessGroup::Runner run, TensorList in,
-                                                       TensorList out, const Place& place) {
+    batch = [stage = gpu_->own().Stage(call), body = std::move(batch)](
+                ProcessGroup::Runner host, TensorList in, TensorList out, c10::Device on) {
       return AsStatus([&] {
-        const c10::Stream side = TorchCuda().getStreamFromGlobalPool(device, true);
-        const c10::StreamGuard guard(side);
-        ready->block(side);
-        return staged(run, in, out, place);
+        return stage(host, [&](ProcessGroup::Runner run) { return body(run, in, out, on); });
       });
     };
   }
   const auto start = [&](const HeldTensors& held) {
     const auto run = [batch = std::move(batch), &held, device](ProcessGroup::Runner runner) {
-      return batch(runner, held.inputs, held.outputs, {device});
+      return batch(runner, held.inputs, held.outputs, device);
     };
     return asynchronous ? group_->StartBatch(run) : Work::Finished(group_->RunBatch(run));
   };
@@ -450,16 +424,19 @@ WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {
       return sending ? nccl.send(tensors, peer, tag) : nccl.recv(tensors, peer, tag);
     };
     if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, std::nullopt)) return *issued;
-    TorchCuda().getStream(device).synchronize();  // Another thread may store what is received.
   }
   // The group waits too, but only after the copy has been made.
-  if (tensors[0].layout() == at::kStrided && NeedsCopy(tensors[0], {device})) {
-    ThrowIfGroupError(Annotate(NameOf(operation), AwaitCurrentStream(*group_)));
+  if (tensors[0].layout() == at::kStrided && NeedsCopy(tensors[0]) && !stamp_.inherited()) {
+    if (const std::optional<Event> earlier = PendingWork()) {
+      ThrowIfGroupError(
+          Annotate(NameOf(operation), group_->engine().AwaitEvent(*earlier, group_->timeout())));
+    }
   }
   // What a shorter message leaves of the buffer keeps its values.
   const Access access = sending ? kRead : as_gloo_ ? kReadWrite : kWrite;
-  absl::StatusOr<DenseTensor> message = DenseTensor::Of(tensors[0], access, {device});
+  absl::StatusOr<DenseTensor> message = DenseTensor::Of(tensors[0], access, device);
   if (!message.ok()) refuse(message.status().message());
+  if (device.is_cuda()) gpu_->own().Stage(call, *message, access);
   WorkPtr work = TorchWork::Start(
       origin_, type, TitleOf(getBackendName(), call).c_str(),
       {{}, Snapshot(tensors), tensors, *std::move(message)}, [&](const HeldTensors& held) {

@@ -31,27 +31,6 @@ shoal_library(
 )
 
 shoal_library(
-    name = "launcher",
-    srcs = ["launcher.cc"],
-    hdrs = ["launcher.h"],
-    deps = [
-        ":image",
-        ":layout",
-        "//allocator",
-        "//allocator:block",
-        "//allocator:segment",
-        "//base:status",
-        "//base:wire",
-        "//collectives:call",
-        "//cuda:gpu",
-        "//ipc:shared_memory",
-        "//rendezvous",
-        "//stream",
-        "@absl",
-    ],
-)
-
-shoal_library(
     name = "layout",
     hdrs = ["layout.h"],
 )
@@ -61,11 +40,37 @@ shoal_library(
     srcs = ["self_check.cc"],
     hdrs = ["self_check.h"],
     deps = [
-        ":launcher",
+        ":layout",
         "//allocator",
         "//base:status",
+        "//collectives:call",
         "//stream",
         "//stream:copy",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "ipc_communicator",
+    srcs = ["ipc_communicator.cc"],
+    hdrs = ["ipc_communicator.h"],
+    deps = [
+        ":image",
+        ":layout",
+        ":self_check",
+        "//allocator",
+        "//allocator:block",
+        "//allocator:segment",
+        "//base:failure",
+        "//base:status",
+        "//base:wire",
+        "//collectives:call",
+        "//collectives:communicator",
+        "//collectives:device_communicator",
+        "//collectives/group:group_context",
+        "//cuda:gpu",
+        "//ipc:shared_memory",
+        "//stream",
         "@absl",
     ],
 )

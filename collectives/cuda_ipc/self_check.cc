@@ -4,6 +4,7 @@
 
 #include "allocator/allocator.h"
 #include "base/status.h"
+#include "collectives/cuda_ipc/layout.h"
 #include "stream/copy.h"
 
 namespace shoal::cuda_ipc {
@@ -16,8 +17,8 @@ float ValueOf(int rank, size_t at, int round) {
   return static_cast<float>((at * 7 + round) % 1021 * (rank + 1));  // All sums are exact.
 }
 
-absl::Status Try(Launcher& launcher, int rank, int size, const Stream& stream, bool gathers,
-                 size_t count, int round) {
+absl::Status Try(absl::FunctionRef<absl::Status(const Call&)> launch, int rank, int size,
+                 const Stream& stream, bool gathers, size_t count, int round) {
   std::vector<float> values(count);
   std::vector<float> expected(gathers ? count * size : count);
   for (size_t at = 0; at < count; ++at) {
@@ -35,17 +36,17 @@ absl::Status Try(Launcher& launcher, int rank, int size, const Stream& stream, b
 
   std::vector<float> result(expected.size());
   absl::Status status = Copy(input.data, values.data(), input.bytes(), stream);
-  if (status.ok()) status = launcher.Launch(Call(collective, rank, size, kTimeout));
+  if (status.ok()) status = launch(Call(collective, rank, size, kTimeout));
   if (status.ok()) status = Copy(result.data(), output.data, output.bytes(), stream);
   status.Update(stream.Record().Synchronize(Deadline::Never()));
-  status.Update(launcher.failure());
   if (status.ok() && result != expected) return absl::DataLossError("it gave wrong values");
   return status;
 }
 
 }  // namespace
 
-absl::Status SelfCheck(Launcher& launcher, int rank, int size, const Stream& stream) {
+absl::Status SelfCheck(absl::FunctionRef<absl::Status(const Call&)> launch, int rank, int size,
+                       const Stream& stream) {
   // Each slot is used twice or more, which is when a stale cache would show.
   constexpr size_t kSmall = 1001;
   constexpr size_t kLarge = kSlotBytes / sizeof(float) / 4 + 1;
@@ -53,9 +54,9 @@ absl::Status SelfCheck(Launcher& launcher, int rank, int size, const Stream& str
   for (int round = 0; round < 6; ++round) {
     // After wrong values too, so that peers are not left waiting.
     status.Update(
-        Try(launcher, rank, size, stream, round % 3 == 0, round % 3 == 2 ? kLarge : kSmall, round));
+        Try(launch, rank, size, stream, round % 3 == 0, round % 3 == 2 ? kLarge : kSmall, round));
   }
-  return Annotate("the self-check failed", status);
+  return status;
 }
 
 }  // namespace shoal::cuda_ipc

@@ -2,24 +2,9 @@ load("//tools:rules.bzl", "shoal_library")
 
 package(default_visibility = [
     "//backend/cuda:__pkg__",
+    "//benchmarks:__pkg__",
     "//tests:__subpackages__",
 ])
-
-shoal_library(
-    name = "calls",
-    srcs = ["calls.cc"],
-    hdrs = ["calls.h"],
-    deps = [
-        ":connection",
-        "//allocator",
-        "//base:status",
-        "//collectives:call",
-        "//collectives:message",
-        "//stream",
-        "//stream:copy",
-        "@absl",
-    ],
-)
 
 shoal_library(
     name = "connection",
@@ -29,9 +14,7 @@ shoal_library(
         ":library",
         "//base:deadline",
         "//base:status",
-        "//base:wire",
         "//cuda:gpu",
-        "//rendezvous",
         "@absl",
     ],
 )
@@ -43,6 +26,25 @@ shoal_library(
     deps = [
         "//base:library",
         "//base:status",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "nccl_communicator",
+    srcs = ["nccl_communicator.cc"],
+    hdrs = ["nccl_communicator.h"],
+    deps = [
+        ":connection",
+        "//allocator",
+        "//base:interrupt",
+        "//base:status",
+        "//collectives:call",
+        "//collectives:communicator",
+        "//collectives:device_communicator",
+        "//collectives/group:group_context",
+        "//stream",
+        "//stream:copy",
         "@absl",
     ],
 )

@@ -1,41 +1,33 @@
 #include "collectives/nccl/connection.h"
 
-#include <string>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
-#include "base/wire.h"
 
 namespace shoal::nccl {
 namespace {
 
+// NCCL launches each call from a thread that it starts for it, which takes tens of microseconds.
+// A sleep would add its timer slack to every call, so only a longer wait sleeps.
+constexpr Duration kYielding = std::chrono::milliseconds(1);
 constexpr Duration kPollInterval = std::chrono::microseconds(50);
 constexpr Duration kClosingGrace = std::chrono::seconds(2);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(Rendezvous& rendezvous,
-                                                               const cuda::Gpu& gpu, Check check) {
-  std::unique_ptr<Connection> self;
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Create(
+    int rank, int size, const cuda::Gpu& gpu, absl::FunctionRef<absl::Status(UniqueId&)> share,
+    Check check) {
+  SHOAL_ASSIGN_OR_RETURN(const Functions nccl, Load());
+  std::unique_ptr<Connection> self(new Connection(nccl, gpu));
   UniqueId id = {};
-  const auto announce = [&]() -> absl::StatusOr<std::string> {
-    SHOAL_ASSIGN_OR_RETURN(const Functions nccl, Load());
-    self.reset(new Connection(nccl, gpu));
-    if (rendezvous.rank() != 0) return "";
-    SHOAL_RETURN_IF_ERROR(self->Call([&] { return nccl.ncclGetUniqueId(&id); }));
-    return Encode(id);
-  };
-  SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> ids, rendezvous.AllGather(announce()));
-  if (!Decode(ids[0], id)) {
-    return absl::DataLossError(rendezvous.names()[0] + " wrote a damaged message");
-  }
+  if (rank == 0) SHOAL_RETURN_IF_ERROR(self->Call([&] { return nccl.ncclGetUniqueId(&id); }));
+  SHOAL_RETURN_IF_ERROR(share(id));
   Config config;
   const auto begin = [&] {
-    return self->nccl_.ncclCommInitRankConfig(&self->comm_, rendezvous.size(), id,
-                                              rendezvous.rank(), &config);
+    return nccl.ncclCommInitRankConfig(&self->comm_, size, id, rank, &config);
   };
   SHOAL_RETURN_IF_ERROR(self->Finish(self->Call(begin), check));
   return self;
@@ -100,9 +92,10 @@ absl::Status Connection::Poll() {
 absl::Status Connection::Finish(absl::Status begun, Check check) {
   // A call may succeed at once and still leave the communicator busy.
   absl::Status status = begun.ok() ? Poll() : std::move(begun);
+  const Deadline yielding = Deadline::After(kYielding);
   while (absl::IsDeadlineExceeded(status)) {
     if (status = check(); !status.ok()) break;
-    std::this_thread::sleep_for(kPollInterval);
+    yielding.Expired() ? std::this_thread::sleep_for(kPollInterval) : std::this_thread::yield();
     status = Poll();
   }
   if (!status.ok()) Abort(status.message());

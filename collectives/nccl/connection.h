@@ -9,7 +9,6 @@
 #include "base/deadline.h"
 #include "collectives/nccl/library.h"
 #include "cuda/gpu.h"
-#include "rendezvous/rendezvous.h"
 
 namespace shoal::nccl {
 
@@ -20,9 +19,10 @@ class Connection {
   // Called again and again while NCCL is busy. An error ends the wait, and aborts the connection.
   using Check = absl::FunctionRef<absl::Status()>;
 
-  // Takes a round of `rendezvous`, in which rank 0 gives out the unique id.
-  static absl::StatusOr<std::unique_ptr<Connection>> Create(Rendezvous& rendezvous,
-                                                            const cuda::Gpu& gpu, Check check);
+  // All ranks must call it. `share` gives each the id that rank 0 passes.
+  static absl::StatusOr<std::unique_ptr<Connection>> Create(
+      int rank, int size, const cuda::Gpu& gpu, absl::FunctionRef<absl::Status(UniqueId&)> share,
+      Check check);
 
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;

@@ -8,9 +8,12 @@
 #include <set>
 #include <string>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "backend/cuda/cuda_group.h"
+#include "backend/cuda/route_choice.h"
+#include "backend/cuda/staging.h"
 #include "collectives/cuda_ipc/image.h"
 #include "rendezvous/file_store.h"
 #include "tests/cc/cases.h"
@@ -213,6 +216,98 @@ TEST_P(CudaGroupTest, ExchangesAroundARing) {
   });
 }
 
+TEST_P(CudaGroupTest, CountsEachCallOnce) {
+  RunOnGpus([](const Rank& self) {
+    const size_t count = StagedCommunicator::kChunkBytes / sizeof(float) + 1;
+    const BlockRef block = self.Floats(1, count);
+    const BlockRef received = self.Floats(0, 5);
+    ASSERT_OK(self.group.Run(Broadcast(Whole(block), 0)));
+    ASSERT_OK(self.group.Exchange({{{block->data, 5, DType::kFloat32}, self.rank}},
+                                  {{Whole(received), self.rank}}));
+    ASSERT_OK(self.group.Synchronize());
+    std::vector<std::tuple<Operation, uint64_t, uint64_t>> rows;
+    for (const Traffic& row : self.group.traffic()) {
+      rows.emplace_back(row.operation, row.calls, row.bytes);
+    }
+    EXPECT_THAT(rows, ::testing::ElementsAre(std::tuple(Operation::kBroadcast, 1, block->size),
+                                             std::tuple(Operation::kSend, 1, 20),
+                                             std::tuple(Operation::kReceive, 1, 20)));
+  });
+}
+
+class StagingTest : public CudaGroupTest {};
+
+TEST_P(StagingTest, EveryOperationIsRightInChunks) {
+  RunOnGpus([](const Rank& self) {
+    for (const Operation operation : kCollectives) {
+      if (operation == Operation::kBarrier) continue;
+      // More chunks than places, and a last one that is not full.
+      const size_t parts = TraitsOf(operation).uniform() ? 1 : self.size;
+      const size_t count = 2 * StagedCommunicator::kChunkBytes / sizeof(float) / parts + 1001;
+      CheckCase(self, {operation, count, 1, /*uneven=*/true, false, 7});
+    }
+  });
+}
+
+TEST_P(StagingTest, InPlaceAllToAllIsRightInChunks) {
+  RunOnGpus([](const Rank& self) {
+    const size_t count = StagedCommunicator::kChunkBytes / sizeof(int) + 3;
+    std::vector<int> given(count * self.size);
+    std::vector<int> expected(given.size());
+    const auto value = [&](int from, int to, size_t at) { return (at * 4 + from) * 4 + to; };
+    for (size_t i = 0; i < given.size(); ++i) {
+      given[i] = value(self.rank, i / count, i % count);
+      expected[i] = value(i / count, self.rank, i % count);
+    }
+    const BlockRef all = Upload(given, self.gpu);
+    ASSERT_OK(self.group.Run(AllToAll(Whole(all, DType::kInt32), Whole(all, DType::kInt32))));
+    EXPECT_TRUE(Download<int>(all) == expected);
+  });
+}
+
+TEST_P(StagingTest, PinnedMemoryIsBoundedAndReused) {
+  RunOnGpus([](const Rank& self) {
+    const BlockRef block = self.Floats(1, 12 * StagedCommunicator::kChunkBytes / sizeof(float));
+    ASSERT_OK(self.group.Run(AllReduce(Whole(block))));
+    Finish(CurrentStream(self.gpu));
+    const AllocatorStats first = GetAllocatorStats();
+    for (int call = 0; call < 3; ++call) {
+      ASSERT_OK(self.group.Run(AllReduce(Whole(block))));
+      Finish(CurrentStream(self.gpu));
+    }
+    const AllocatorStats last = GetAllocatorStats();
+    EXPECT_LE(last.peak_allocated_bytes, block->size + 4 * StagedCommunicator::kChunkBytes);
+    EXPECT_EQ(last.cache_hits - first.cache_hits, last.allocations - first.allocations);
+  });
+}
+
+TEST_P(StagingTest, SharingIsSaidOnce) {
+  ::testing::internal::CaptureStderr();
+  RunOnGpus([](const Rank&) {});
+  const std::string said = ::testing::internal::GetCapturedStderr();
+  EXPECT_THAT(said, ::testing::HasSubstr("rank 0 and rank 1 share a GPU"));
+  EXPECT_EQ(said.find("share a GPU"), said.rfind("share a GPU"));
+}
+
+TEST(RouteChoiceTest, PrefersTheKernelThenNcclThenTheHost) {
+  constexpr GpuLinks kBoth = {.nccl = true, .ipc = true};
+  const GpuCallFacts small = {Operation::kAllReduce, DType::kFloat32, ReduceOp::kSum, 1024};
+  const auto with = [&](auto field, auto value) {
+    GpuCallFacts facts = small;
+    facts.*field = value;
+    return facts;
+  };
+  EXPECT_EQ(ChooseRoute(kBoth, small), Route::kCudaIpc);
+  EXPECT_EQ(ChooseRoute({.nccl = true}, small), Route::kNccl);
+  EXPECT_EQ(ChooseRoute({}, small), Route::kStaged);
+  EXPECT_EQ(ChooseRoute(kBoth, with(&GpuCallFacts::deferred, true)), Route::kNccl);
+  EXPECT_EQ(ChooseRoute(kBoth, with(&GpuCallFacts::op, ReduceOp::kMax)), Route::kNccl);
+  EXPECT_EQ(ChooseRoute(kBoth, with(&GpuCallFacts::part_bytes, 2U << 20)), Route::kNccl);
+  EXPECT_EQ(ChooseRoute(kBoth, with(&GpuCallFacts::tangled, true)), Route::kStaged);
+  EXPECT_EQ(ChooseRoute({.nccl = true}, with(&GpuCallFacts::nccl_lacks, true)), Route::kStaged);
+  EXPECT_EQ(ChooseRoute(kBoth, {Operation::kSend}), Route::kNccl);
+}
+
 class CudaFaultTest : public CudaGroupTest {};
 
 TEST_P(CudaFaultTest, DisagreementNamesTheCallsAndChangesNothing) {
@@ -292,6 +387,8 @@ constexpr Placing kIpcStaged = {"IpcOnOneGpu", 3, true, true, Route::kCudaIpc};
 
 INSTANTIATE_TEST_SUITE_P(All, CudaGroupTest,
                          ::testing::Values(kAlone, kNccl, kIpc, kStaged, kIpcStaged),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(All, StagingTest, ::testing::Values(kStaged),
                          ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(All, CudaFaultTest, ::testing::Values(kNccl, kIpc, kStaged, kIpcStaged),
                          ::testing::PrintToStringParamName());

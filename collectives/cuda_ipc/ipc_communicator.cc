@@ -1,4 +1,4 @@
-#include "collectives/cuda_ipc/launcher.h"
+#include "collectives/cuda_ipc/ipc_communicator.h"
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +11,7 @@
 #include "base/status.h"
 #include "base/wire.h"
 #include "collectives/cuda_ipc/image.h"
+#include "collectives/cuda_ipc/self_check.h"
 #include "ipc/shared_memory.h"
 
 namespace shoal::cuda_ipc {
@@ -29,16 +30,24 @@ std::optional<Format> FormatOf(DType dtype) {
   return std::nullopt;
 }
 
-// A round in which an error is a reason to do without the kernel, and no failure of the group.
-absl::StatusOr<std::vector<std::string>> Canvass(Rendezvous& rendezvous,
+// Gathers every rank's answer. An error among them is a reason to do without the kernel, and no
+// failure of the group: the first goes to `refusal`.
+absl::StatusOr<std::vector<std::string>> Canvass(const GroupContext& group, Communicator& host,
                                                  const absl::StatusOr<std::string>& own,
                                                  std::string& refusal) {
-  SHOAL_ASSIGN_OR_RETURN(std::vector<std::string> answers,
-                         rendezvous.AllGather(Encode(own.status().message(), own.value_or(""))));
-  for (int rank = 0; rank < rendezvous.size() && refusal.empty(); ++rank) {
+  constexpr size_t kAnswerBytes = 1024;
+  std::string sent = Encode(own.status().message().substr(0, kAnswerBytes / 2), own.value_or(""));
+  sent.resize(kAnswerBytes);
+  std::string all(kAnswerBytes * group.size(), 0);
+  const Collective gather = AllGather(sent, all);
+  SHOAL_RETURN_IF_ERROR(
+      host.Run(Call(gather, group.rank(), group.size(), group.timeout())).status());
+  std::vector<std::string> answers(group.size());
+  for (int rank = 0; rank < group.size() && refusal.empty(); ++rank) {
+    absl::string_view answer(&all[rank * kAnswerBytes], kAnswerBytes);
     std::string error;
-    if (!Decode(std::string(answers[rank]), error, answers[rank])) error = "a damaged message";
-    if (!error.empty()) refusal = absl::StrCat(rendezvous.names()[rank], ": ", error);
+    if (!DecodePrefix(answer, error, answers[rank])) error = "a damaged message";
+    if (!error.empty()) refusal = absl::StrCat(group.names()[rank], ": ", error);
   }
   return answers;
 }
@@ -52,30 +61,32 @@ bool Suits(Operation operation, DType dtype, ReduceOp op, size_t bytes) {
                                      (op == ReduceOp::kSum || op == ReduceOp::kAvg));
 }
 
-Launcher::Launcher(const Rendezvous& rendezvous, Stream stream)
-    : names_(rendezvous.names()), stream_(std::move(stream)), segments_(rendezvous.size()) {
-  next_.rank = rendezvous.rank();
-  next_.size = rendezvous.size();
+IpcCommunicator::IpcCommunicator(const GroupContext& group, Stream stream)
+    : group_(group), stream_(std::move(stream)), segments_(group.size()) {
+  next_.rank = group.rank();
+  next_.size = group.size();
+  offer_ = Prepare();
 }
 
-absl::StatusOr<std::unique_ptr<Launcher>> Launcher::Create(Rendezvous& rendezvous,
-                                                           const Stream& stream,
-                                                           std::string& refusal) {
-  std::unique_ptr<Launcher> self(new Launcher(rendezvous, stream));
+absl::StatusOr<std::string> IpcCommunicator::Connect(Communicator& host) {
+  std::string refusal;
+  const auto report = [&](const absl::Status& status) {
+    return Canvass(group_, host, status.ok() ? absl::StatusOr<std::string>("") : status, refusal)
+        .status();
+  };
   SHOAL_ASSIGN_OR_RETURN(const std::vector<std::string> offers,
-                         Canvass(rendezvous, self->Prepare(), refusal));
-  if (!refusal.empty()) return nullptr;
-  absl::StatusOr<std::string> attached = "";
-  if (absl::Status status = self->Attach(offers, Deadline::After(rendezvous.timeout()));
-      !status.ok()) {
-    attached = std::move(status);
+                         Canvass(group_, host, offer_, refusal));
+  if (refusal.empty()) SHOAL_RETURN_IF_ERROR(report(Attach(offers)));
+  if (refusal.empty()) {
+    const auto launch = [&](const Call& call) { return Launch(call); };
+    const absl::Status checked = SelfCheck(launch, next_.rank, next_.size, stream_);
+    const absl::Status late = failure();  // Which also gives wrong values.
+    SHOAL_RETURN_IF_ERROR(report(Annotate("the self-check failed", late.ok() ? checked : late)));
   }
-  SHOAL_RETURN_IF_ERROR(Canvass(rendezvous, attached, refusal).status());
-  if (!refusal.empty()) return nullptr;
-  return self;
+  return refusal;
 }
 
-absl::StatusOr<std::string> Launcher::Prepare() {
+absl::StatusOr<std::string> IpcCommunicator::Prepare() {
   if (next_.size > kMaxRanks) {
     return absl::OutOfRangeError(absl::StrCat("the kernel takes ", kMaxRanks, " ranks at most"));
   }
@@ -102,7 +113,8 @@ absl::StatusOr<std::string> Launcher::Prepare() {
   return Encode(own->id(), handle);
 }
 
-absl::Status Launcher::Attach(const std::vector<std::string>& offers, Deadline deadline) {
+absl::Status IpcCommunicator::Attach(const std::vector<std::string>& offers) {
+  const Deadline deadline = Deadline::After(group_.timeout());
   for (int rank = 0; rank < next_.size; ++rank) {
     const auto open = [&]() -> absl::Status {
       Token id;
@@ -113,18 +125,18 @@ absl::Status Launcher::Attach(const std::vector<std::string>& offers, Deadline d
       return absl::OkStatus();
     };
     if (rank != next_.rank) {
-      SHOAL_RETURN_IF_ERROR(Annotate("opening the GPU memory of " + names_[rank], open()));
+      SHOAL_RETURN_IF_ERROR(Annotate("opening the GPU memory of " + group_.names()[rank], open()));
     }
     next_.ranks[rank] = reinterpret_cast<RankMemory*>(segments_[rank]->data());
   }
   return absl::OkStatus();
 }
 
-Launcher::~Launcher() {
+IpcCommunicator::~IpcCommunicator() {
   if (module_ != nullptr) SHOAL_CUDA(*gpu_, cuModuleUnload, module_).IgnoreError();
 }
 
-absl::Status Launcher::Launch(const Call& call) {
+absl::Status IpcCommunicator::Launch(const Call& call) {
   const auto bytes = [](Bytes part) { return reinterpret_cast<unsigned char*>(part.data()); };
   ++next_.call;
   next_.bytes = call.longest();
@@ -148,18 +160,19 @@ absl::Status Launcher::Launch(const Call& call) {
                     stream_.cuda_handle(), &parameter, nullptr);
 }
 
-absl::Status Launcher::failure() const {
+absl::Status IpcCommunicator::failure() {
   std::vector<int> late;
   for (int rank = 0; rank < next_.size; ++rank) {
     if (std::atomic_ref(report().late[rank]).load() != 0) late.push_back(rank);
   }
   if (late.empty()) return absl::OkStatus();
-  return Failure{.kind = Failure::Kind::kTimeout,
-                 .ranks = names_.Global(late),
-                 .text = absl::StrCat("timed out waiting for the GPU of ", names_.List(late))}
+  return Failure{
+      .kind = Failure::Kind::kTimeout,
+      .ranks = group_.names().Global(late),
+      .text = absl::StrCat("timed out waiting for the GPU of ", group_.names().List(late))}
       .ToStatus();
 }
 
-void Launcher::Abort() { std::atomic_ref(report().abort).store(1); }
+void IpcCommunicator::Abort() { std::atomic_ref(report().abort).store(1); }
 
 }  // namespace shoal::cuda_ipc
