@@ -3,6 +3,7 @@
 #include <c10/util/Exception.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -32,7 +33,8 @@ std::exception_ptr& PendingInterrupt() {
 }
 Clock::time_point last_signal_check;
 
-bool OnMainThread() { return !OnBackgroundThread() && gettid() == getpid(); }
+// The portable wheel is built for glibc 2.28, which has no gettid().
+bool OnMainThread() { return !OnBackgroundThread() && syscall(SYS_gettid) == getpid(); }
 
 constinit std::atomic<Duration> callback_wait_limit{kForever};
 
