@@ -133,3 +133,49 @@ shoal_library(
         "@absl",
     ],
 )
+
+shoal_library(
+    name = "call_signer",
+    srcs = ["call_signer.cc"],
+    hdrs = ["call_signer.h"],
+    deps = [
+        "//collectives:operation",
+        "//collectives:signature",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "call_comparison",
+    srcs = ["call_comparison.cc"],
+    hdrs = ["call_comparison.h"],
+    deps = [
+        ":call_signer",
+        "//base:deadline",
+        "//base:failure",
+        "//collectives/group:call_record",
+        "//rendezvous:rank_names",
+        "@absl",
+    ],
+)
+
+shoal_library(
+    name = "call_watcher",
+    srcs = ["call_watcher.cc"],
+    hdrs = ["call_watcher.h"],
+    deps = [
+        ":call_comparison",
+        ":call_signer",
+        "//base:deadline",
+        "//base:failure",
+        "//base:fork",
+        "//base:settings",
+        "//base:status",
+        "//base:thread",
+        "//base:wire",
+        "//collectives/group:call_record",
+        "//collectives/group:failure_detector",
+        "//collectives/group:group_context",
+        "@absl",
+    ],
+)

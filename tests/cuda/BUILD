@@ -117,6 +117,15 @@ shoal_test(
 )
 
 shoal_test(
+    name = "watcher_test",
+    deps = [
+        "//backend/cuda:call_watcher",
+        "//collectives/gloo:gloo_network",
+        "//tests/cc:groups",
+    ],
+)
+
+shoal_test(
     name = "kernel_test",
     deps = [
         ":cpu_kernel",
