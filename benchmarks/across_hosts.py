@@ -7,13 +7,15 @@ Making them takes root, or `unshare --map-root-user --net`.
 import argparse
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from shoal._cli.measure import mean_seconds
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "python"))
 from hosts import Hosts, bytes_sent
@@ -28,18 +30,13 @@ def time_batch(tensor: torch.Tensor, group: dist.ProcessGroup | None) -> tuple[f
     calls = CALLS[tensor.nbytes]
     dist.barrier()
     sent = bytes_sent()
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(calls):
-        dist.all_reduce(tensor, group=group)
-    seconds = time.perf_counter() - start
-    dist.barrier()
+    seconds = mean_seconds(lambda: dist.all_reduce(tensor, group=group), calls)
     worst = torch.tensor([seconds, (bytes_sent() - sent) / tensor.nbytes], dtype=torch.float64)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
-    return worst[0].item() / calls, worst[1].item() / calls
+    return worst[0].item(), worst[1].item() / calls
 
 
-def measure(ranks_a_host: int, batches: int, pin: bool) -> list[str]:
+def measure(ranks_a_host: int, batches: int, pin: bool, gbit: float | None) -> list[str]:
     """Returns a row of the table for each size."""
     size = 2 * ranks_a_host
     cores = sorted(os.sched_getaffinity(0))
@@ -47,6 +44,10 @@ def measure(ranks_a_host: int, batches: int, pin: bool) -> list[str]:
     def body(rank: int) -> list[str]:
         host = rank // ranks_a_host
         hosts.enter(host)
+        if gbit and rank % ranks_a_host == 0:
+            shaping = f"tc qdisc add dev eth0 root tbf rate {gbit}gbit burst 256kb latency 20ms"
+            path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+            subprocess.run(shaping.split(), check=True, env=os.environ | {"PATH": path})
         if pin and len(cores) > 1:
             os.sched_setaffinity(0, cores[host::2])
         join(os.path.join(folder, "store"), rank, size)
@@ -80,11 +81,13 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4], help="on each host")
     parser.add_argument("--batches", type=int, default=9, help="of which the median is shown")
     parser.add_argument("--no-pin", action="store_true", help="let both hosts use all cores")
+    parser.add_argument("--gbit", type=float, help="limit each host to this many Gbit/s")
     arguments = parser.parse_args()
     print("| Ranks a host | Size | Shoal, µs | Gloo, µs | Speed-up | Shoal sent | Gloo sent |")
     print("|---:" * 7 + "|")
     for ranks_a_host in arguments.ranks:
-        print("\n".join(measure(ranks_a_host, arguments.batches, not arguments.no_pin)), flush=True)
+        rows = measure(ranks_a_host, arguments.batches, not arguments.no_pin, arguments.gbit)
+        print("\n".join(rows), flush=True)
 
 
 if __name__ == "__main__":

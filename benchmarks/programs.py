@@ -6,7 +6,6 @@ backend, whose collectives do nothing.
 
 import argparse
 import os
-import time
 
 import torch
 import torch.distributed as dist
@@ -17,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers "fake")
 
+from shoal._cli.measure import best_seconds
 from shoal.testing import spawn
 
 BACKENDS = ["shoal", "gloo", "fake"]
@@ -80,23 +80,12 @@ def decoding(group):
 PROGRAMS = {"DDP step": (ddp, 3), "FSDP2 step": (fsdp2, 3), "decoding a token": (decoding, 30)}
 
 
-def seconds(step, repeats):
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        step()
-    dist.barrier()
-    return (time.perf_counter() - start) / repeats
-
-
 def measure(_rank, rounds):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     groups = [dist.new_group(backend=backend) for backend in BACKENDS]
     best = {}
     for name, (make, repeats) in PROGRAMS.items():
-        steps = [make(group) for group in groups]
-        took = [[seconds(step, repeats) for step in steps] for _ in range(rounds)]
-        best[name] = [min(times) for times in zip(*took, strict=True)]
+        best[name] = best_seconds([make(group) for group in groups], rounds, repeats)
     return best
 
 

@@ -1,7 +1,9 @@
 """Times Shoal against itself on 2 ranks, each pair in interleaved rounds: what torch's call path
-costs, narrow floats, very large tensors, and one shared output."""
+costs, narrow floats, very large tensors, one shared output, and a root with two threads."""
 
+import os
 import re
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers "fake")
 
 import shoal
-from shoal._cli.measure import mean_seconds
+from shoal._cli.measure import best_seconds
 from shoal.testing import spawn
 
 MIB = 1 << 20
@@ -18,8 +20,7 @@ ROUNDS = 15
 
 def best(calls, repeats):
     """Each call's best round, in microseconds on the slower rank."""
-    took = [[mean_seconds(call, repeats) for call in calls] for _ in range(ROUNDS)]
-    return [min(times) * 1e6 for times in zip(*took, strict=True)]
+    return [seconds * 1e6 for seconds in best_seconds(calls, ROUNDS, repeats)]
 
 
 def reducing(size, dtype=torch.float32, group=None):
@@ -65,5 +66,25 @@ def measure(_rank):
     return lines
 
 
+def measure_threads(rank):
+    """Only the root has threads. Its peer sleeps, so two cores are enough."""
+
+    def reduce_with(threads, tensor):
+        torch.set_num_threads(threads if rank == 0 else 1)
+        dist.reduce(tensor, 0)
+
+    lines = []
+    for size in (4 * MIB, 64 * MIB):
+        tensor = shoal.empty(size // 4).fill_(1)
+        reduce_with(2, tensor)
+        assert tensor.eq(2 if rank == 0 else 1).all()
+        tensor.zero_()
+        one, two = best([partial(reduce_with, n, tensor) for n in (1, 2)], 128 * MIB // size)
+        lines.append(f"reduce of {size // MIB} MiB, shared: {one:.0f} us; {two:.0f} with 2 threads")
+    return lines
+
+
 if __name__ == "__main__":
     print(*spawn(measure, 2)[0], sep="\n")
+    os.environ["SHOAL_THREADS"] = "2"
+    print(*spawn(measure_threads, 2)[0], sep="\n")

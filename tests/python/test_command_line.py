@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from shoal._cli.bench import parse_size
+from shoal._cli.bench import _rows, _table, parse_size
+from shoal._cli.measure import Timing
 from shoal._cli.workloads import OPERATIONS
 
 
@@ -33,6 +34,17 @@ def test_bench_checks_and_times_every_operation():
     assert rows["all_reduce"]["busbw_GBps"] == pytest.approx(
         1.024 / rows["all_reduce"]["time_us"] * 4 / 3
     )
+
+
+def test_table_shows_the_size_that_was_asked_for():
+    rows = _rows([Timing("all_gather", 4096, "shoal", 2.0)], ranks=3)
+    assert _table(rows, None).splitlines()[1].split()[:5] == [
+        "all_gather",
+        "4",
+        "KiB",
+        "2.0",
+        "6.14",
+    ]
 
 
 def test_sizes_take_the_usual_spellings():

@@ -122,7 +122,8 @@ def _rows(timings: Sequence[Timing], ranks: int) -> list[dict[str, Any]]:
                 "operation": timing.operation,
                 "backend": timing.contender,
                 "ranks": ranks,
-                "size_bytes": size,
+                "part_bytes": timing.part_bytes,
+                "size_bytes": size,  # As nccl-tests counts it, and as the bandwidths do.
                 "time_us": timing.microseconds,
                 "algbw_GBps": bandwidth,
                 "busbw_GBps": bandwidth * operation.bus_factor(ranks),
@@ -142,9 +143,10 @@ def _table(rows: Sequence[dict[str, Any]], peer: str | None) -> str:
         if row["backend"] == "shoal":
             ours = row["time_us"]
             lines.append(
-                f"{row['operation']:<15}{format_size(row['size_bytes']):>9}{ours:12.1f}"
+                f"{row['operation']:<15}{format_size(row['part_bytes']):>9}{ours:12.1f}"
                 f"{row['algbw_GBps']:14.2f}{row['busbw_GBps']:14.2f}"
             )
         else:
             lines[-1] += f"{row['time_us']:12.1f}{row['time_us'] / ours:9.1f}x"
+    lines.append("A size is that of one rank's part. Bandwidths count bytes as nccl-tests does.")
     return "\n".join(lines)

@@ -44,14 +44,8 @@ def measure(
             if expected is not None and name != "fake" and not torch.equal(output, expected):
                 raise AssertionError(f"{name} gave a wrong result for {operation} of {size} bytes")
             calls[name] = call
-        repeats = {
-            name: int(_BATCH_SECONDS / mean_seconds(call, 1)) + 1 for name, call in calls.items()
-        }
-        took = [
-            {name: mean_seconds(calls[name], repeats[name]) for name in calls}
-            for _ in range(rounds)
-        ]
-        timings += [Timing(operation, size, n, min(t[n] for t in took) * 1e6) for n in calls]
+        best = best_seconds(list(calls.values()), rounds)
+        timings += [Timing(operation, size, n, s * 1e6) for n, s in zip(calls, best, strict=True)]
     _show_progress("")
     for group in groups.values():
         dist.destroy_process_group(group)
@@ -62,6 +56,18 @@ def measure_on_rank(_rank: int, *arguments: Any) -> list[Timing]:
     """``measure``, for ``shoal.testing.spawn``."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     return measure(*arguments)
+
+
+def best_seconds(
+    calls: Sequence[Callable[[], Any]], rounds: int, repeats: int | None = None
+) -> list[float]:
+    """Each call's `mean_seconds` in its best round. The calls take turns, to meet the same noise.
+
+    Without `repeats`, a turn lasts about 10 ms. All ranks must call this.
+    """
+    counts = [repeats or int(_BATCH_SECONDS / mean_seconds(call, 1)) + 1 for call in calls]
+    took = [list(map(mean_seconds, calls, counts)) for _ in range(rounds)]
+    return [min(times) for times in zip(*took, strict=True)]
 
 
 def mean_seconds(call: Callable[[], Any], repeats: int) -> float:
