@@ -32,7 +32,10 @@ shoal_library(
 
 shoal_library(
     name = "collective",
-    hdrs = ["collective.h"],
+    hdrs = [
+        "collective.h",
+        "executor.h",
+    ],
     deps = [
         ":buffer",
         ":operation",
@@ -108,6 +111,7 @@ shoal_library(
         ":call",
         "//allocator:placement",
         "//base:failure",
+        "//base:status",
         "//rendezvous:rank_names",
         "@absl",
     ],

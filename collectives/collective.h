@@ -14,6 +14,7 @@
 #include "absl/status/status.h"
 #include "base/deadline.h"
 #include "collectives/buffer.h"
+#include "collectives/executor.h"
 #include "collectives/operation.h"
 #include "collectives/reduction.h"
 
@@ -44,11 +45,31 @@ struct Collective {
   // And for buffers in a GPU's memory: what the group runs in its Communicator's place. That may
   // make any number of calls on the host, and all of them are numbered and counted as this one.
   DeviceRunner* device_runner = nullptr;
+
+  // For any caller: threads that a large call may use. It must outlive the call.
+  Executor* executor = nullptr;
 };
+
+namespace collective_internal {
+
+// Field by field. For braces GCC first clears the whole object with a string instruction, which
+// takes a twentieth of a small call's time.
+inline Collective Make(Operation operation, const Parts& input, const Parts& output,
+                       Reduction reduction = {}, int root = 0) {
+  Collective collective;
+  collective.operation = operation;
+  collective.input = input;
+  collective.output = output;
+  collective.reduction = reduction;
+  collective.root = root;
+  return collective;
+}
+
+}  // namespace collective_internal
 
 // Every rank gets the reduction of all inputs.
 inline Collective AllReduce(Buffer input, Buffer output, Reduction reduction = {}) {
-  return {Operation::kAllReduce, input, output, reduction};
+  return collective_internal::Make(Operation::kAllReduce, input, output, reduction);
 }
 inline Collective AllReduce(Buffer data, Reduction reduction = {}) {
   return AllReduce(data, data, reduction);
@@ -56,41 +77,41 @@ inline Collective AllReduce(Buffer data, Reduction reduction = {}) {
 
 // The root's `data` becomes the reduction of all. The others' is left as it was.
 inline Collective Reduce(Buffer data, int root, Reduction reduction = {}) {
-  return {Operation::kReduce, data, data, reduction, root};
+  return collective_internal::Make(Operation::kReduce, data, data, reduction, root);
 }
 
 // Rank r gets the reduction of every rank's part r.
 inline Collective ReduceScatter(Parts input, Buffer output, Reduction reduction = {}) {
-  return {Operation::kReduceScatter, input, output, reduction};
+  return collective_internal::Make(Operation::kReduceScatter, input, output, reduction);
 }
 
 // Every rank's `data` becomes the root's.
 inline Collective Broadcast(Buffer data, int root) {
-  return {Operation::kBroadcast, data, data, {}, root};
+  return collective_internal::Make(Operation::kBroadcast, data, data, {}, root);
 }
 
 // Part r of every output becomes rank r's input.
 inline Collective AllGather(Buffer input, Parts output) {
-  return {Operation::kAllGather, input, output};
+  return collective_internal::Make(Operation::kAllGather, input, output);
 }
 
 // Part r of the root's output becomes rank r's input.
 inline Collective Gather(Buffer input, Parts output, int root) {
-  return {Operation::kGather, input, output, {}, root};
+  return collective_internal::Make(Operation::kGather, input, output, {}, root);
 }
 
 // Rank r gets part r of the root's input.
 inline Collective Scatter(Parts input, Buffer output, int root) {
-  return {Operation::kScatter, input, output, {}, root};
+  return collective_internal::Make(Operation::kScatter, input, output, {}, root);
 }
 
 // Part s of rank r's output becomes part r of rank s's input.
 inline Collective AllToAll(Parts input, Parts output) {
-  return {Operation::kAllToAll, input, output};
+  return collective_internal::Make(Operation::kAllToAll, input, output);
 }
 
 // Ends on no rank before it has begun on all.
-inline Collective Barrier() { return {}; }
+inline Collective Barrier() { return collective_internal::Make(Operation::kBarrier, {}, {}); }
 
 }  // namespace shoal
 

@@ -67,12 +67,24 @@ shoal_torch_library(
 )
 
 shoal_torch_library(
+    name = "intra_op_threads",
+    srcs = ["intra_op_threads.cc"],
+    hdrs = ["intra_op_threads.h"],
+    deps = [
+        "//base:fork",
+        "//base:settings",
+        "//collectives:collective",
+    ],
+)
+
+shoal_torch_library(
     name = "operands",
     srcs = ["operands.cc"],
     hdrs = ["operands.h"],
     deps = [
         ":cuda_streams",
         ":errors",
+        ":intra_op_threads",
         "//allocator",
         "//backend:process_group",
         "//base:status",

@@ -13,6 +13,7 @@
 #include "allocator/allocator.h"
 #include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
+#include "backend/torch/intra_op_threads.h"
 #include "base/status.h"
 #include "collectives/call.h"
 #include "collectives/signature.h"
@@ -215,6 +216,7 @@ absl::Status Operands::Run(Collective collective) {
   collective.timeout = timeout_;
   collective.context = context_;
   collective.refusal = refusal_;
+  collective.executor = &IntraOpThreads();
   if (rehearsing_) [[unlikely]] {
     refusal_.Update(Call(collective, rank_, size_, kForever).refusal());
   } else {

@@ -29,13 +29,13 @@ shoal_library(
     deps = [
         ":lockstep",
         "//collectives:call",
+        "//collectives/group:layout",
         "//collectives/reduce",
     ],
 )
 
 shoal_library(
     name = "ranges",
-    srcs = ["ranges.cc"],
     hdrs = ["ranges.h"],
     deps = [
         "//collectives:call",
@@ -44,7 +44,35 @@ shoal_library(
 )
 
 shoal_library(
+    name = "copy",
+    srcs = ["copy.cc"],
+    hdrs = ["copy.h"],
+    # Highway compiles it once for each instruction set, by including it again.
+    textual_hdrs = ["copy.cc"],
+    deps = [
+        ":ranges",
+        "//collectives:call",
+        "//collectives/group:layout",
+        "@absl",
+        "@highway",
+    ],
+)
+
+shoal_library(
+    name = "step_runner",
+    hdrs = ["step_runner.h"],
+    deps = [
+        ":copy",
+        ":tuning",
+        "//collectives:call",
+        "//collectives:collective",
+        "//collectives/group:layout",
+    ],
+)
+
+shoal_library(
     name = "tuning",
+    srcs = ["tuning.cc"],
     hdrs = ["tuning.h"],
     deps = [
         "//collectives:call",
@@ -57,9 +85,11 @@ shoal_library(
     srcs = ["direct_exchange.cc"],
     hdrs = ["direct_exchange.h"],
     deps = [
+        ":copy",
         ":lockstep",
         ":ranges",
         ":reducer",
+        ":step_runner",
         ":tuning",
         "//collectives:call",
     ],
@@ -70,9 +100,11 @@ shoal_library(
     srcs = ["sliced_reduction.cc"],
     hdrs = ["sliced_reduction.h"],
     deps = [
+        ":copy",
         ":lockstep",
         ":ranges",
         ":reducer",
+        ":step_runner",
         ":tuning",
         "//collectives:call",
     ],
@@ -89,7 +121,9 @@ shoal_library(
         ":sliced_reduction",
         ":tuning",
         ":zero_copy",
+        "//base:settings",
         "//base:status",
+        "//base:thread",
         "//collectives:communicator",
         "//collectives:signature",
         "//collectives/group:group_context",
@@ -103,9 +137,11 @@ shoal_library(
     srcs = ["zero_copy.cc"],
     hdrs = ["zero_copy.h"],
     deps = [
+        ":copy",
         ":lockstep",
         ":ranges",
         ":reducer",
+        ":step_runner",
         ":tuning",
         "//allocator:placement",
         "//base:interrupt",

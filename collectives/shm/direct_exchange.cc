@@ -2,73 +2,123 @@
 
 #include <algorithm>
 
+#include "collectives/shm/copy.h"
 #include "collectives/shm/ranges.h"
 
 namespace shoal::shm {
 
 // Chunks are packed by the size in the sender's own signature, as it stages the first before it has
-// seen any other.
+// seen any other. Their order starts from the sender, so two ranks write where they have just read.
 template <typename HeadType, typename Byte>
-Byte* DirectExchange::ChunkIn(HeadType& head, Byte* data, int receiver) const {
-  const size_t part = parts_ == 1 ? 0 : receiver;
+Byte* DirectExchange::ChunkIn(HeadType& head, Byte* data, int sender, int receiver) const {
+  const size_t part = parts_ == 1 ? 0 : receiver - sender - 1 + (receiver < sender) * call_.size();
   const size_t longest = head.signature.longest;
   if (longest * parts_ <= Head::kInlineBytes) return head.inline_data.data() + part * longest;
-  return data + part * std::min(RoundUp(longest, kCacheLine), chunk_bytes_);
+  return data + part * std::min(RoundUp(longest, kCacheLine), largest_chunk_);
 }
 
 const std::byte* DirectExchange::ChunkFrom(int sender) const {
-  return ChunkIn(lockstep_.last_head(sender), lockstep_.last_data(sender), call_.rank());
+  return ChunkIn(lockstep_.last_head(sender), lockstep_.last_data(sender), sender, call_.rank());
 }
 
-[[gnu::flatten]] bool DirectExchange::Continue(size_t longest) {
-  if (call_.Receives(call_.rank())) call_.traits().reduces ? Reduce() : Copy();
-  offset_ += chunk_bytes_;
-  if (offset_ >= longest) return false;
-  Stage();
-  return true;
-}
-
-[[gnu::flatten]] void DirectExchange::Stage() {
+template <typename Visit>
+void DirectExchange::Stage(Chunk chunk, const Visit& visit) const {
   const int rank = call_.rank();
-  const auto stage = [&](int receiver) {
-    CopyFrom(Window(call_.InputFor(receiver), offset_, chunk_bytes_),
-             ChunkIn(lockstep_.next_head(), lockstep_.next_data(), receiver));
+  const auto stage = [&](int receiver, std::byte* place) {
+    const Bytes input = Window(call_.InputFor(receiver), chunk.offset, chunk.bytes);
+    visit(Copy{{place, input.size()}, input.data()});
   };
-  if (parts_ > 1) {
-    for (int receiver = 0; receiver < parts_; ++receiver) {
-      if (receiver != rank) stage(receiver);
+  const auto stage_for = [&](int receiver) {
+    stage(receiver, ChunkIn(lockstep_.next_head(), lockstep_.next_data(), rank, receiver));
+  };
+  if (call_.traits().input_per_rank) {
+    for (int receiver = 0; receiver < call_.size(); ++receiver) {
+      if (receiver != rank) stage_for(receiver);
     }
   } else if (call_.traits().receivers == Holders::kAll) {
-    if (call_.size() > 1) stage(rank);
-    if (KeepsOwnOperand())
-      CopyFrom(Window(call_.InputFor(rank), offset_, chunk_bytes_), reducer_.spare());
+    if (call_.size() > 1) stage_for(rank);
+    if (KeepsOwnOperand()) stage(rank, reducer_.spare());
   } else if (rank != call_.collective().root) {
-    stage(call_.collective().root);
+    stage_for(call_.collective().root);
   }
 }
 
-void DirectExchange::Copy() {
+template <typename Visit>
+void DirectExchange::Take(Chunk own, const Visit& visit) const {
   const int rank = call_.rank();
-  const auto output_from = [&](int sender) {
-    return Window(call_.OutputFrom(sender), offset_, chunk_bytes_);
-  };
   // This rank's own part first: a peer's may be about to land on its input.
-  CopyOrStream(streaming_, output_from(rank),
-               Window(call_.InputFor(rank), offset_, chunk_bytes_).data(), chunk_bytes_);
+  visit(Copy{call_.OutputFrom(rank), call_.InputFor(rank).data(), streams_}.Part(own.offset,
+                                                                                 own.bytes));
   // Then the peers', each rank starting with another, so that they don't all read one cache.
   for (int sender = rank + 1, left = call_.size() - 1; left > 0; ++sender, --left) {
     if (sender == call_.size()) sender = 0;
-    CopyOrStream(streaming_, output_from(sender), ChunkFrom(sender));
+    const std::byte* const chunk = ChunkFrom(sender);
+    const Bytes output = Window(call_.OutputFrom(sender), chunk_.offset, chunk_.bytes);
+    visit(Copy{output, chunk, streams_, claims_ && chunk == lockstep_.next_data()});
   }
 }
 
-void DirectExchange::Reduce() {
+template <typename Runner, typename StageNext>
+void DirectExchange::Reduce(const Runner& runner, size_t length, const StageNext& stage_next) {
   const int rank = call_.rank();
-  const Bytes output = Window(call_.OutputFrom(rank), offset_, chunk_bytes_);
-  const std::byte* own =
-      KeepsOwnOperand() ? reducer_.spare() : call_.InputFor(rank).data() + offset_;
-  reducer_.Reduce([&](int sender) { return sender == rank ? own : ChunkFrom(sender); },
-                  output.size(), output.data());
+  const Bytes output = Window(call_.OutputFrom(rank), chunk_.offset, chunk_.bytes);
+  const std::byte* const own =
+      KeepsOwnOperand() ? reducer_.spare() : Window(call_.InputFor(rank), chunk_.offset, 0).data();
+  const auto source_of = [&](int sender) { return sender == rank ? own : ChunkFrom(sender); };
+  // The kernels have no streaming stores, so such a result passes through this rank's slot, where
+  // it is still in the first-level cache. Storing a result in the slot is also what claims it.
+  std::byte* const slot = lockstep_.next_data();
+  const bool streams = streams_ && runner_.interleaves() && output.data() != own;
+  const bool claims = claims_ && !streams && ChunkFrom(1 - rank) == slot;
+  runner.Run(
+      length, output.size(),
+      [&](size_t offset, size_t bytes) {
+        reducer_.Reduce(source_of, offset, bytes, streams ? slot : output.data(),
+                        claims ? slot : nullptr);
+      },
+      [&](const auto& visit) {
+        if (streams) visit(Copy{output, slot, true});
+        stage_next(visit);
+      });
+}
+
+template <typename Runner>
+[[gnu::flatten, gnu::noinline]] void DirectExchange::BeginWith(const Runner& runner) {
+  runner.Run(std::min(chunk_.bytes, call_.longest()), 0, kNoReduction,
+             [&](const auto& visit) { Stage(chunk_, visit); });
+}
+
+template <typename Runner>
+[[gnu::flatten, gnu::noinline]] bool DirectExchange::ContinueWith(const Runner& runner,
+                                                                  size_t longest) {
+  const Chunk next = {chunk_.offset + chunk_.bytes, LaterChunkBytes(longest)};
+  const bool more = next.offset < longest;
+  // A gather's root has nothing to stage. It copies its own part of a chunk while the others stage
+  // theirs, a step before it takes those.
+  Chunk own = chunk_;
+  if (gathers_to_root_) own = chunk_.offset == 0 ? Chunk{0, next.offset + next.bytes} : next;
+  const size_t length =
+      std::min(std::max({chunk_.bytes, next.bytes, own.bytes}), longest - chunk_.offset);
+  const auto stage_next = [&](const auto& visit) {
+    if (more) Stage(next, visit);
+  };
+  const bool receives = call_.Receives(call_.rank());
+  if (receives && call_.traits().reduces) {
+    Reduce(runner, length, stage_next);
+  } else {
+    runner.Run(length, 0, kNoReduction, [&](const auto& visit) {
+      if (receives) Take(own, visit);
+      stage_next(visit);
+    });
+  }
+  chunk_ = next;
+  return more;
+}
+
+void DirectExchange::Begin() { runner_.is_plain() ? BeginWith(PlainRunner()) : BeginWith(runner_); }
+
+bool DirectExchange::Continue(size_t longest) {
+  return runner_.is_plain() ? ContinueWith(PlainRunner(), longest) : ContinueWith(runner_, longest);
 }
 
 }  // namespace shoal::shm

@@ -7,40 +7,75 @@
 #ifndef SHOAL_COLLECTIVES_SHM_DIRECT_EXCHANGE_H_
 #define SHOAL_COLLECTIVES_SHM_DIRECT_EXCHANGE_H_
 
+#include <algorithm>
 #include <cstddef>
 
 #include "collectives/call.h"
 #include "collectives/shm/lockstep.h"
 #include "collectives/shm/reducer.h"
+#include "collectives/shm/step_runner.h"
 #include "collectives/shm/tuning.h"
 
 namespace shoal::shm {
 
 class DirectExchange {
  public:
-  DirectExchange(const Call& call, Lockstep& lockstep, Reducer& reducer, const Tuning& tuning)
+  DirectExchange(const Call& call, Lockstep& lockstep, Reducer& reducer, const Tuning& tuning,
+                 int threads)
       : call_(call),
         lockstep_(lockstep),
         reducer_(reducer),
-        parts_(call.traits().input_per_rank ? call.size() : 1),
-        chunk_bytes_(parts_ == 1 ? tuning.step_bytes : tuning.PartBytes(parts_)),
-        streaming_(tuning.Streams(call)) {}
+        tuning_(tuning),
+        runner_(call, tuning, threads),
+        parts_(call.traits().input_per_rank ? std::max(call.size() - 1, 1) : 1),
+        largest_chunk_(parts_ == 1 ? tuning.step_bytes : tuning.PartBytes(parts_)),
+        streams_(tuning.Streams(call)),
+        claims_(call.size() == 2 && call.traits().rooted() &&
+                call.longest() >= tuning.claim_from_bytes),
+        gathers_to_root_(call.collective().operation == Operation::kGather),
+        chunk_{0, FirstChunkBytes()} {}
 
   // Fills the slot for the first step. Writes no output.
-  void Begin() { Stage(); }
+  void Begin();
 
   // Uses the step just completed. True if it has filled the slot for another. `longest` is the
   // largest part on any rank.
   bool Continue(size_t longest);
 
  private:
-  void Stage();
-  void Copy();
-  void Reduce();
+  struct Chunk {
+    size_t offset;
+    size_t bytes;
+  };
+
+  // The first chunk is staged before the ranks know `longest`. See Tuning::one_way_step_bytes.
+  size_t FirstChunkBytes() const {
+    if (!call_.traits().rooted()) return largest_chunk_;
+    return std::min(tuning_.one_way_step_bytes / (gathers_to_root_ ? 2 : 1), largest_chunk_);
+  }
+  size_t LaterChunkBytes(size_t longest) const {
+    if (!call_.traits().rooted() || gathers_to_root_) return largest_chunk_;
+    return std::min(std::max(RoundUp(longest / 8, kPage), tuning_.one_way_step_bytes),
+                    largest_chunk_);
+  }
+
+  template <typename Runner>
+  void BeginWith(const Runner& runner);
+  template <typename Runner>
+  bool ContinueWith(const Runner& runner, size_t longest);
+
+  // These two call `visit` with each Copy that they need.
+  template <typename Visit>
+  void Stage(Chunk chunk, const Visit& visit) const;
+  template <typename Visit>
+  void Take(Chunk own, const Visit& visit) const;
+
+  template <typename Runner, typename StageNext>
+  void Reduce(const Runner& runner, size_t length, const StageNext& stage_next);
 
   // Where a sender's chunk for `receiver` lies: in its head or in its data.
   template <typename HeadType, typename Byte>
-  Byte* ChunkIn(HeadType& head, Byte* data, int receiver) const;
+  Byte* ChunkIn(HeadType& head, Byte* data, int sender, int receiver) const;
   const std::byte* ChunkFrom(int sender) const;
 
   // Ranks may pass the very same memory to an all_reduce, and a faster one may store its result
@@ -50,10 +85,14 @@ class DirectExchange {
   const Call& call_;
   Lockstep& lockstep_;
   Reducer& reducer_;
-  const int parts_;
-  const size_t chunk_bytes_;
-  const bool streaming_;
-  size_t offset_ = 0;
+  const Tuning& tuning_;
+  const StepRunner runner_;
+  const int parts_;  // In a slot.
+  const size_t largest_chunk_;
+  const bool streams_;
+  const bool claims_;  // The data that it has read, which Lockstep makes its own next slot.
+  const bool gathers_to_root_;
+  Chunk chunk_;  // The last one staged.
 };
 
 }  // namespace shoal::shm

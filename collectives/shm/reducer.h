@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "collectives/call.h"
+#include "collectives/group/layout.h"
 #include "collectives/reduce/reduce.h"
 #include "collectives/shm/lockstep.h"
 
@@ -15,8 +16,7 @@ namespace shoal::shm {
 // Reduces one range from each rank, in rank order, with scratch that is allocated once.
 class Reducer {
  public:
-  Reducer(int ranks, size_t spare_bytes)
-      : sources_(ranks), factors_(ranks), spare_(spare_bytes / kCacheLine + 1) {}
+  Reducer(int ranks, size_t spare_bytes) : factors_(ranks), spare_(spare_bytes / kCacheLine + 1) {}
 
   // Room for a private copy of this rank's operand.
   std::byte* spare() { return spare_.front().bytes.data(); }
@@ -30,20 +30,21 @@ class Reducer {
     for (int rank = 0; rank < call.size(); ++rank) factors_[rank] = lockstep.last(rank).factor;
   }
 
-  // `source_of(rank)` is where that rank's `bytes` begin.
+  // Reduces `bytes` that lie `offset` after `source_of(rank)`, to as far after the destinations.
+  // Thread-safe.
   template <typename SourceOf>
-  void Reduce(SourceOf source_of, size_t bytes, std::byte* destination,
-              std::byte* second_destination = nullptr) {
-    if (bytes == 0) return;
-    for (size_t rank = 0; rank < sources_.size(); ++rank) {
-      sources_[rank] = source_of(static_cast<int>(rank));
+  void Reduce(const SourceOf& source_of, size_t offset, size_t bytes, std::byte* destination,
+              std::byte* second_destination = nullptr) const {
+    std::array<const std::byte*, kMaxRanks> sources;
+    for (size_t rank = 0; rank < factors_.size(); ++rank) {
+      sources[rank] = source_of(static_cast<int>(rank)) + offset;
     }
-    kernel_({.sources = sources_.data(),
+    kernel_({.sources = sources.data(),
              .factors = factors_.data(),
-             .source_count = sources_.size(),
+             .source_count = factors_.size(),
              .count = bytes >> element_shift_,
-             .destination = destination,
-             .second_destination = second_destination});
+             .destination = destination + offset,
+             .second_destination = second_destination ? second_destination + offset : nullptr});
   }
 
  private:
@@ -53,7 +54,6 @@ class Reducer {
 
   ReduceKernel kernel_ = nullptr;
   int element_shift_ = 0;
-  std::vector<const std::byte*> sources_;
   std::vector<double> factors_;
   std::vector<Line> spare_;
 };

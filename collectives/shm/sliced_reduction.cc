@@ -1,51 +1,66 @@
 #include "collectives/shm/sliced_reduction.h"
 
+#include <algorithm>
+
+#include "collectives/shm/copy.h"
 #include "collectives/shm/ranges.h"
 
 namespace shoal::shm {
 
 SlicedReduction::SlicedReduction(const Call& call, Lockstep& lockstep, Reducer& reducer,
-                                 const Tuning& tuning)
+                                 const Tuning& tuning, int threads)
     : call_(call),
       lockstep_(lockstep),
       reducer_(reducer),
+      runner_(call, tuning, threads),
       input_(call.InputFor(call.traits().rooted() ? call.collective().root : call.rank())),
       output_(call.OutputFrom(call.rank())),
-      cell_bytes_(tuning.PartBytes(call.size())) {}
+      cell_bytes_(tuning.PartBytes(call.size())),
+      streams_(tuning.Streams(call) && input_.data() != output_.data()) {}
 
 Bytes SlicedReduction::SliceOf(Bytes buffer, size_t block, int rank) const {
   const size_t block_bytes = cell_bytes_ * call_.size();
   return Slice(Window(buffer, block * block_bytes, block_bytes), rank, call_.size());
 }
 
-void SlicedReduction::Stage() {
+template <typename Visit>
+void SlicedReduction::Stage(size_t block, const Visit& visit) const {
   for (int peer = 0; peer < call_.size(); ++peer) {
     if (peer == call_.rank()) continue;
-    CopyFrom(SliceOf(input_, block_, peer), &lockstep_.next_data()[peer * cell_bytes_]);
+    const Bytes slice = SliceOf(input_, block, peer);
+    visit(Copy{{&lockstep_.next_data()[peer * cell_bytes_], slice.size()}, slice.data()});
   }
+}
+
+void SlicedReduction::Begin() {
+  runner_.Run(SliceOf(input_, 0, 0).size(), 0, kNoReduction,
+              [&](const auto& visit) { Stage(0, visit); });
 }
 
 bool SlicedReduction::Continue(size_t longest) {
   const int rank = call_.rank();
   const int size = call_.size();
-  if (block_ > 0) {
-    for (int turn = 1; turn < size; ++turn) {
-      const int peer = (rank + turn) % size;
-      CopyInto(SliceOf(output_, block_ - 1, peer), &lockstep_.last_data(peer)[peer * cell_bytes_]);
-    }
-  }
-  if (block_ * cell_bytes_ * size >= longest) return false;
-
   // Even if ranks pass the very same memory, none writes this slice until its result is published.
-  const size_t cell = rank * cell_bytes_;
   const Bytes own = SliceOf(input_, block_, rank);
-  reducer_.Reduce(
-      [&](int sender) { return sender == rank ? own.data() : &lockstep_.last_data(sender)[cell]; },
-      own.size(), &lockstep_.next_data()[cell],
-      output_.empty() ? nullptr : SliceOf(output_, block_, rank).data());
-  ++block_;
-  Stage();
-  return true;
+  std::byte* const result = output_.empty() ? nullptr : SliceOf(output_, block_, rank).data();
+  const size_t cell = rank * cell_bytes_;
+  const auto source_of = [&](int sender) {
+    return sender == rank ? own.data() : &lockstep_.last_data(sender)[cell];
+  };
+  runner_.Run(
+      std::min(cell_bytes_, longest), own.size(),
+      [&](size_t offset, size_t bytes) {
+        reducer_.Reduce(source_of, offset, bytes, &lockstep_.next_data()[cell], result);
+      },
+      [&](const auto& visit) {
+        for (int turn = 1; turn < size && block_ > 0; ++turn) {
+          const int peer = (rank + turn) % size;
+          visit(Copy{SliceOf(output_, block_ - 1, peer),
+                     &lockstep_.last_data(peer)[peer * cell_bytes_], streams_});
+        }
+        Stage(block_ + 1, visit);
+      });
+  return block_++ * cell_bytes_ * size < longest;
 }
 
 }  // namespace shoal::shm

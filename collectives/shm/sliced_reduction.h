@@ -13,6 +13,7 @@
 #include "collectives/call.h"
 #include "collectives/shm/lockstep.h"
 #include "collectives/shm/reducer.h"
+#include "collectives/shm/step_runner.h"
 #include "collectives/shm/tuning.h"
 
 namespace shoal::shm {
@@ -28,21 +29,25 @@ class SlicedReduction {
            call.longest() >= tuning.slice_from_bytes;
   }
 
-  SlicedReduction(const Call& call, Lockstep& lockstep, Reducer& reducer, const Tuning& tuning);
+  SlicedReduction(const Call& call, Lockstep& lockstep, Reducer& reducer, const Tuning& tuning,
+                  int threads);
 
-  void Begin() { Stage(); }
+  void Begin();
   bool Continue(size_t longest);
 
  private:
-  void Stage();
+  template <typename Visit>
+  void Stage(size_t block, const Visit& visit) const;
   Bytes SliceOf(Bytes buffer, size_t block, int rank) const;
 
   const Call& call_;
   Lockstep& lockstep_;
   Reducer& reducer_;
+  const StepRunner runner_;
   const Bytes input_;
   const Bytes output_;  // Empty on a rank that takes nothing.
   const size_t cell_bytes_;
+  const bool streams_;
   size_t block_ = 0;
 };
 

@@ -5,34 +5,27 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 
 #include "collectives/call.h"
 #include "collectives/group/layout.h"
 
 namespace shoal::shm {
 
-// Must be the same on all ranks, but for `stream_from_bytes`.
+// Must be the same on all ranks, but where a field says otherwise.
 struct Tuning {
   static constexpr size_t kKiB = 1024;
+  static constexpr size_t kMiB = 1024 * kKiB;
+  static constexpr size_t kNever = SIZE_MAX;
 
-  static Tuning For(int ranks, bool oversubscribed) {
-    // A step's data should stay in the cores' own caches, and yet each rank's share of it should
-    // be large beside the cost of the step.
-    const size_t least = (ranks == 2 && !oversubscribed ? 128 : 256) * kKiB;
-    const size_t step = std::clamp<size_t>(ranks * 32 * kKiB, least, Slot::kDataBytes);
-    // Slicing takes a second step, to save each rank reading and reducing all the others' data.
-    // When ranks take turns on the cores, that step costs context switches.
-    const size_t slice_from = std::max(64 * kKiB / ranks, oversubscribed ? 8 * kKiB : kKiB);
-    Tuning tuning = {.step_bytes = step, .slice_from_bytes = slice_from};
-    // Two ranks' staging sends each line between the cores once. In place, a line that the peer has
-    // read must also be won back, which pays only when the buffers outgrow the cores' own caches.
-    if (ranks == 2 && !oversubscribed) tuning.all_reduce_zero_copy_from_bytes = 2 * kKiB * kKiB;
-#ifdef __x86_64__
-    // A Xeon's shared cache takes writes hardly faster than memory does.
-    if (__builtin_cpu_is("intel"))
-      tuning.stream_from_bytes = std::max<size_t>(16 / ranks, 4) * kKiB * kKiB;
-#endif
-    return tuning;
+  static Tuning For(int ranks, bool oversubscribed);
+
+  // For a call in which every rank has several threads.
+  Tuning Threaded() const {
+    Tuning threaded = *this;
+    threaded.step_bytes = threaded_step_bytes;
+    threaded.one_way_step_bytes = kNever;
+    return threaded;
   }
 
   // What a rank stages in one step when it gives each of `parts` receivers a part of their own.
@@ -40,9 +33,15 @@ struct Tuning {
     return std::max(step_bytes / parts / kCacheLine * kCacheLine, kCacheLine);
   }
 
-  // Whether a call's output is too large to stay in cache anyway. Ranks need not agree on it.
+  // Whether a call's output is too large to stay in cache anyway.
   bool Streams(const Call& call) const {
     return call.longest() * (call.traits().output_per_rank ? call.size() : 1) >= stream_from_bytes;
+  }
+
+  // See Interleave. Each turn of a reduction costs a call of the kernel, so those are longer, and
+  // longer still when the data is in cache and there is less waiting to hide.
+  size_t TurnBytes(const Call& call) const {
+    return turn_bytes * (!call.traits().reduces ? 1 : Streams(call) ? 2 : 4);
   }
 
   // The most that a rank stages in one step.
@@ -56,8 +55,31 @@ struct Tuning {
   size_t zero_copy_from_bytes = 32 * kKiB;
   size_t all_reduce_zero_copy_from_bytes = zero_copy_from_bytes;
 
-  // An output this large would not stay in a last-level cache, and is written around it.
-  size_t stream_from_bytes = 32 * kKiB * kKiB;
+  // An output this large would not stay in a last-level cache, and is written around it. Ranks
+  // need not agree on this.
+  size_t stream_from_bytes = 16 * kMiB;
+
+  // When data goes only to or from a root, nothing overlaps the first chunk's staging or the last
+  // one's reading. So a call is cut into about eight chunks, but into none smaller than this.
+  size_t one_way_step_bytes = kNever;
+
+  // From this size on, the receiver of such a call stores to each line that it has read. An AMD
+  // processor then moves the lines whole between the two cores, and the sender has no shared copy
+  // to invalidate before it fills one again. Ranks need not agree on this.
+  size_t claim_from_bytes = kNever;
+
+  // From this size on, a step's copies take turns of so many bytes.
+  size_t interleave_from_bytes = kNever;
+  size_t turn_bytes = 512;
+
+  // From this size on, a call uses its executor. Waking threads takes some microseconds at every
+  // step, so the steps are as large as can be, and each task has about `task_bytes` to read.
+  size_t threads_from_bytes = kMiB;
+  size_t threaded_step_bytes = Slot::kDataBytes;
+  size_t task_bytes = 128 * kKiB;
+
+  // For tests: replaces the number of cores that a rank has to itself, unless it is 0.
+  int cores = 0;
 };
 
 }  // namespace shoal::shm

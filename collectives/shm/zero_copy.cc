@@ -8,6 +8,7 @@
 #include "allocator/placement.h"
 #include "base/interrupt.h"
 #include "base/status.h"
+#include "collectives/shm/copy.h"
 #include "collectives/shm/ranges.h"
 #include "collectives/signature.h"
 
@@ -18,14 +19,26 @@ constexpr Extent kNoExtent;
 
 }  // namespace
 
-[[gnu::flatten]] uint8_t ZeroCopy::Announce(const Call& call) {
+uint8_t ZeroCopy::Announce(const Call& call) {
   if (call.longest() == 0 || call.size() == 1) return 0;
+  // Even empty Extents take a tenth of a small call's time to make.
+  const auto any_shared = [](const Parts& parts) {
+    return std::ranges::any_of(parts.buffers(), [](const Buffer& part) {
+      return part.count > 0 && Locate(part.data, part.bytes()).has_value();
+    });
+  };
+  const bool shared = (call.Sends(call.rank()) && any_shared(call.collective().input)) ||
+                      (call.Receives(call.rank()) && any_shared(call.collective().output));
+  return shared ? Publish(call) : 0;
+}
+
+[[gnu::flatten, gnu::noinline]] uint8_t ZeroCopy::Publish(const Call& call) {
   const Extents own = Extents::Of(call);
   if (own.empty()) return 0;
   // Programs pass the same buffers again and again, and a store would take the lines from peers.
   Extents& published = lockstep_.next().extents;
   if (std::memcmp(&published, &own, sizeof own) != 0) published = own;
-  // A reduce gains nothing: its root would be left with all the arithmetic.
+  // A reduce would leave its root with all the arithmetic, which pays only if that has threads.
   const bool hopeful =
       call.longest() >= (call.traits().reduces_to_all() ? tuning_.all_reduce_zero_copy_from_bytes
                                                         : tuning_.zero_copy_from_bytes) &&
@@ -50,20 +63,27 @@ absl::StatusOr<bool> ZeroCopy::CheckOverlap(const Call& call) {
   return shared.ok() ? shared : context_.Fail(shared.status());
 }
 
-absl::StatusOr<bool> ZeroCopy::TryRun(const Call& call) {
+absl::StatusOr<bool> ZeroCopy::TryRun(const Call& call, int threads, bool all_threaded) {
   const absl::Cleanup drop_views = [this] { std::ranges::fill(views_, Views()); };
   const int rank = call.rank();
+  const StepRunner runner(call, tuning_, threads);
   if (OneOutputForAll(call)) {
-    CopyOrStream(tuning_.Streams(call), call.OutputFrom(rank), call.InputFor(rank).data());
+    const Copy own = {call.OutputFrom(rank), call.InputFor(rank).data(), tuning_.Streams(call)};
+    runner.Run(own.to.size(), 0, kNoReduction, [&](const auto& visit) { visit(own); });
   } else {
     if (!AllReadable(call)) return false;
-    SHOAL_ASSIGN_OR_RETURN(const bool unanimous,
-                           Vote(MapPeers(call) && WritesSpareInputs(call), call.timeout()));
+    const bool overworked = call.traits().reduces && call.traits().rooted() &&
+                            call.Receives(rank) && threads < call.size();
+    SHOAL_ASSIGN_OR_RETURN(
+        const bool unanimous,
+        Vote(!overworked && MapPeers(call) && WritesSpareInputs(call), call.timeout()));
     if (!unanimous) return false;
     if (call.traits().reduces_to_all()) {
-      SHOAL_RETURN_IF_ERROR(AllReduce(call));
+      // No slot limits these steps, so many threads can each have a large task.
+      const size_t slice = all_threaded ? 8 * tuning_.threaded_step_bytes : tuning_.step_bytes;
+      SHOAL_RETURN_IF_ERROR(AllReduce(call, runner, slice));
     } else if (call.Receives(rank)) {
-      Take(call);
+      Take(call, runner);
     }
   }
   // The first step holds each rank back until all have finished reading. The second proves that
@@ -115,23 +135,19 @@ bool ZeroCopy::MapPeers(const Call& call) {
 // Staging reads a chunk of every input before it writes that chunk of any output. Reading in place
 // has no such order, so a part may land on an input only where it is itself read from. A process
 // maps each segment once, which lets addresses be compared.
-bool ZeroCopy::WritesSpareInputs(const Call& call) const {
+bool ZeroCopy::WritesSpareInputs(const Call& call) {
   const size_t parts = call.traits().input_per_rank ? call.size() : 1;
-  for (int owner = 0; owner < call.size(); ++owner) {
-    const Buffer& own = call.collective().input.whole;
-    const Bytes input = owner == call.rank()
-                            ? Bytes(own.data, call.Sends(owner) ? own.bytes() : 0)
-                            : Bytes(const_cast<std::byte*>(views_[owner].input.get()),
-                                    parts * call.OutputFrom(owner).size());
-    for (int sender = 0; sender < call.size(); ++sender) {
-      const Bytes output = call.OutputFrom(sender);
-      if (Overlap(output, input) &&
-          output.data() != Source(call, call.traits().reduces ? owner : sender)) {
-        return false;
-      }
-    }
+  const Buffer& own = call.collective().input.whole;
+  for (int rank = 0; rank < call.size(); ++rank) {
+    const Bytes output = call.OutputFrom(rank);
+    inputs_[rank] = rank == call.rank() ? Bytes(own.data, call.Sends(rank) ? own.bytes() : 0)
+                                        : Bytes(const_cast<std::byte*>(views_[rank].input.get()),
+                                                parts * output.size());
+    outputs_[rank] = output.empty() || output.data() == Source(call, rank) ? Bytes() : output;
+    // A reduction has one output, which may lie on any of its sources.
+    if (call.traits().reduces && Overlap(outputs_[rank], inputs_[rank])) return false;
   }
-  return true;
+  return call.traits().reduces || !AnyOverlap(outputs_, inputs_);
 }
 
 absl::StatusOr<bool> ZeroCopy::Vote(bool yes, Duration timeout) {
@@ -152,37 +168,52 @@ const std::byte* ZeroCopy::Source(const Call& call, int sender) const {
 
 // Block by block, so that a result is still in cache when the peers fetch it. Slice r of every
 // input is read by rank r alone, and no other rank writes that slice until r has passed a step.
-absl::Status ZeroCopy::AllReduce(const Call& call) {
+absl::Status ZeroCopy::AllReduce(const Call& call, const StepRunner& runner, size_t slice_bytes) {
   const int rank = call.rank();
   const int size = call.size();
   const Bytes output = call.OutputFrom(rank);
-  const size_t block_bytes = tuning_.step_bytes * size;
-  for (size_t offset = 0; offset < output.size(); offset += block_bytes) {
-    const Bytes block = Window(output, offset, block_bytes);
+  const size_t block_bytes = slice_bytes * size;
+  Bytes last;  // The block whose slices the peers have finished.
+  for (size_t start = 0;; start += block_bytes) {
+    const Bytes block = Window(output, start, block_bytes);
     const Bytes own = Slice(block, rank, size);
-    reducer_.Reduce([&](int sender) { return Source(call, sender) + (own.data() - output.data()); },
-                    own.size(), own.data());
+    const auto source_of = [&](int sender) {
+      return Source(call, sender) + (own.data() - output.data());
+    };
+    runner.Run(
+        Slice(last.empty() ? block : last, 0, size).size(), own.size(),
+        [&](size_t offset, size_t bytes) { reducer_.Reduce(source_of, offset, bytes, own.data()); },
+        [&](const auto& visit) {
+          for (int turn = 1; turn < size && !last.empty(); ++turn) {
+            const int peer = (rank + turn) % size;
+            const Bytes theirs = Slice(last, peer, size);
+            visit(Copy{theirs, views_[peer].output.get() + (theirs.data() - output.data())});
+          }
+        });
+    if (block.empty()) return absl::OkStatus();
     if (segment_.failed()) return context_.failure();
     SHOAL_RETURN_IF_ERROR(lockstep_.Advance(call.timeout()));
-    for (int turn = 1; turn < size; ++turn) {
-      const int peer = (rank + turn) % size;
-      const Bytes theirs = Slice(block, peer, size);
-      CopyInto(theirs, views_[peer].output.get() + (theirs.data() - output.data()));
-    }
+    last = block;
   }
-  return absl::OkStatus();
 }
 
-void ZeroCopy::Take(const Call& call) {
+void ZeroCopy::Take(const Call& call, const StepRunner& runner) {
+  const auto source_of = [&](int sender) { return Source(call, sender); };
   if (call.traits().reduces) {
     const Bytes output = call.OutputFrom(call.rank());
-    reducer_.Reduce([&](int sender) { return Source(call, sender); }, output.size(), output.data());
-    return;
+    return runner.Run(
+        output.size(), output.size(),
+        [&](size_t offset, size_t bytes) {
+          reducer_.Reduce(source_of, offset, bytes, output.data());
+        },
+        [](const auto&) {});
   }
-  for (int turn = 0; turn < call.size(); ++turn) {
-    const int sender = (call.rank() + turn) % call.size();
-    CopyOrStream(tuning_.Streams(call), call.OutputFrom(sender), Source(call, sender));
-  }
+  runner.Run(call.longest(), 0, kNoReduction, [&](const auto& visit) {
+    for (int turn = 0; turn < call.size(); ++turn) {
+      const int sender = (call.rank() + turn) % call.size();
+      visit(Copy{call.OutputFrom(sender), source_of(sender), tuning_.Streams(call)});
+    }
+  });
 }
 
 }  // namespace shoal::shm

@@ -18,6 +18,7 @@
 #include "collectives/group/group_segment.h"
 #include "collectives/shm/lockstep.h"
 #include "collectives/shm/reducer.h"
+#include "collectives/shm/step_runner.h"
 #include "collectives/shm/tuning.h"
 
 namespace shoal::shm {
@@ -31,7 +32,9 @@ class ZeroCopy {
         lockstep_(lockstep),
         reducer_(reducer),
         tuning_(tuning),
-        views_(segment_.size()) {}
+        views_(segment_.size()),
+        inputs_(segment_.size()),
+        outputs_(segment_.size()) {}
 
   // Before a call's first step: publishes this rank's extents, and returns its signature's flags.
   uint8_t Announce(const Call& call);
@@ -41,7 +44,7 @@ class ZeroCopy {
   absl::StatusOr<bool> CheckOverlap(const Call& call);
 
   // After the first step. False, on all ranks alike, if the call must be staged after all.
-  absl::StatusOr<bool> TryRun(const Call& call);
+  absl::StatusOr<bool> TryRun(const Call& call, int threads, bool all_threaded);
 
  private:
   struct Views {
@@ -49,23 +52,26 @@ class ZeroCopy {
     std::shared_ptr<const std::byte> output;
   };
 
+  uint8_t Publish(const Call& call);
   const Extents* Published(int rank) const;
   const Extent& Published(int rank, Extent Extents::* side) const;
   bool OneOutputForAll(const Call& call) const;
   bool AllReadable(const Call& call) const;
   bool MapPeers(const Call& call);
-  bool WritesSpareInputs(const Call& call) const;
+  bool WritesSpareInputs(const Call& call);
   absl::StatusOr<bool> Vote(bool yes, Duration timeout);
   const std::byte* Source(const Call& call, int sender) const;
-  absl::Status AllReduce(const Call& call);
-  void Take(const Call& call);
+  absl::Status AllReduce(const Call& call, const StepRunner& runner, size_t slice_bytes);
+  void Take(const Call& call, const StepRunner& runner);
 
   GroupContext& context_;
   GroupSegment& segment_;
   Lockstep& lockstep_;
   Reducer& reducer_;
   const Tuning& tuning_;
-  std::vector<Views> views_;  // Held only during a call.
+  std::vector<Views> views_;   // Held only during a call.
+  std::vector<Bytes> inputs_;  // Scratch, like the next.
+  std::vector<Bytes> outputs_;
 };
 
 }  // namespace shoal::shm

@@ -38,7 +38,8 @@ def test_bench_checks_and_times_every_operation():
 
 def test_table_shows_the_size_that_was_asked_for():
     rows = _rows([Timing("all_gather", 4096, "shoal", 2.0)], ranks=3)
-    assert _table(rows, None).splitlines()[1].split()[:5] == [
+    row = _table(rows, None).splitlines()[1]
+    assert row.split()[:5] == [
         "all_gather",
         "4",
         "KiB",

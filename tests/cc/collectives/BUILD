@@ -23,6 +23,7 @@ shoal_test(
     name = "shm_test",
     deps = [
         "//allocator",
+        "//collectives/shm:copy",
         "//collectives/shm:tuning",
         "//tests/cc:cases",
         "//tests/cc:conformance",
@@ -71,6 +72,7 @@ shoal_test(
         "//base:version",
         "//base:wire",
         "//collectives:topology",
+        "//collectives/group:core_share",
         "//collectives/group:group_segment",
         "//collectives/messages:channel",
         "//collectives/net:control_handshake",

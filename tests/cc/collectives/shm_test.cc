@@ -1,8 +1,10 @@
 #include <sys/mman.h>
 
+#include <thread>
 #include <vector>
 
 #include "allocator/allocator.h"
+#include "collectives/shm/copy.h"
 #include "collectives/shm/tuning.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/conformance.h"
@@ -18,7 +20,15 @@ Placing OneMachine(int size) {
   placing.overrides.shm_tuning = {.step_bytes = 1024,
                                   .slice_from_bytes = 256,
                                   .zero_copy_from_bytes = 64,
-                                  .stream_from_bytes = 2048};
+                                  .stream_from_bytes = 2048,
+                                  .one_way_step_bytes = 256,
+                                  .claim_from_bytes = 0,
+                                  .interleave_from_bytes = 512,
+                                  .turn_bytes = 64,
+                                  .threads_from_bytes = 200,
+                                  .threaded_step_bytes = 4096,
+                                  .task_bytes = 256,
+                                  .cores = 5};
   return placing;
 }
 
@@ -40,8 +50,10 @@ TEST(SharedMemory, IsRightEitherSideOfEveryRealThreshold) {
       const shm::Tuning tuning = shm::Tuning::For(size, oversubscribed);
       thresholds.insert({tuning.step_bytes, tuning.PartBytes(size), tuning.PartBytes(size) * size,
                          tuning.slice_from_bytes, tuning.zero_copy_from_bytes,
-                         tuning.all_reduce_zero_copy_from_bytes});
+                         tuning.all_reduce_zero_copy_from_bytes, tuning.one_way_step_bytes,
+                         tuning.claim_from_bytes, tuning.interleave_from_bytes});
     }
+    thresholds.erase(shm::Tuning::kNever);
     RunGroup(size, [&](ProcessGroup& group) {
       uint32_t seed = 0;
       for (const Operation operation : kCollectives) {
@@ -70,6 +82,119 @@ TEST(SharedMemory, LargeSharedBuffersAreReadInPlaceAndMixedOnesAreStaged) {
       }
       EXPECT_EQ(CallsBy(group, Route::kInPlace), ++in_place) << NameOf(operation);
     }
+  });
+}
+
+TEST(SharedMemory, InterleavedCopiesKeepTheirOrderAtEveryAlignment) {
+  constexpr size_t kBytes = 3001;
+  for (size_t skew = 0; skew < 64; ++skew) {
+    // Each stage reads what the one before it writes. The last overwrites the first's source.
+    std::vector<std::byte> memory(4 * 4096);
+    const auto range = [&](size_t i) { return Bytes(&memory[i * (4096 + skew)], kBytes); };
+    const std::vector<std::byte> ones(kBytes, std::byte{1});
+    const auto value = [](size_t i) { return static_cast<std::byte>(i % 251 + 2); };
+    const auto produce = [&](size_t offset, size_t bytes) {
+      for (size_t i = offset; i < offset + bytes; ++i) range(0)[i] = value(i);
+    };
+    shm::Interleave(128, kBytes, produce,
+                    {{.to = range(1), .from = range(0).data()},
+                     {.to = range(2), .from = range(1).data(), .streams = true, .claims = true},
+                     {.to = range(0).first(2000), .from = ones.data()}});
+    for (size_t i = 0; i < kBytes; ++i) {
+      ASSERT_EQ(range(2)[i], value(i)) << skew << " " << i;
+      ASSERT_EQ(range(0)[i], i < 2000 ? ones[i] : value(i)) << skew << " " << i;
+    }
+  }
+}
+
+// A new thread for each task but the last.
+class FreshThreads final : public Executor {
+ public:
+  explicit FreshThreads(int threads) : threads_(threads) {}
+
+  int Concurrency(int /*cores*/) const override { return threads_; }
+
+  void ParallelFor(int count, absl::FunctionRef<void(int)> task) override {
+    most_tasks = std::max(most_tasks, count);
+    std::vector<std::jthread> threads;
+    for (int i = 0; i < count - 1; ++i) threads.emplace_back(task, i);
+    task(count - 1);
+  }
+
+  Collective LentTo(Collective collective) {
+    collective.executor = this;
+    return collective;
+  }
+
+  int most_tasks = 0;
+
+ private:
+  const int threads_;
+};
+
+TEST(Threads, EveryCollectiveKeepsItsBitsWithAnyNumber) {
+  for (const std::vector<int>& counts : {std::vector{2, 3}, {4, 2, 3}, {3, 1}}) {
+    const int size = static_cast<int>(counts.size());
+    RunPlacing(OneMachine(size), [&](ProcessGroup& group) {
+      FreshThreads threads(counts[group.rank()]);
+      uint32_t seed = 0;
+      for (const Operation operation : kCollectives) {
+        for (const size_t count : {51, 3001}) {
+          for (const bool uneven : {false, true}) {
+            for (const bool shared : {false, true, group.rank() == 0}) {
+              ++seed;
+              const Case c(
+                  {operation, count, static_cast<int>(seed / 3 % size), uneven, shared, seed},
+                  group.rank(), size);
+              ASSERT_OK(group.Run(threads.LentTo(c.collective())));
+              ASSERT_TRUE(c.Right());
+            }
+          }
+        }
+      }
+      EXPECT_EQ(threads.most_tasks, counts[group.rank()] > 1 ? counts[group.rank()] : 0);
+    });
+  }
+}
+
+TEST(Threads, AreRightWithTheRealStepsAndNoMoreThanTheCores) {
+  Placing placing = Placing::OneMachine(2);
+  placing.overrides.shm_tuning = shm::Tuning::For(2, false);
+  placing.overrides.shm_tuning->cores = 3;
+  RunPlacing(placing, [](ProcessGroup& group) {
+    for (const Operation operation : {Operation::kAllReduce, Operation::kGather}) {
+      FreshThreads threads(64);
+      const Case c({operation, 600'001}, group.rank(), 2);
+      ASSERT_OK(group.Run(threads.LentTo(c.collective())));
+      ASSERT_TRUE(c.Right());
+      EXPECT_EQ(threads.most_tasks, 3) << NameOf(operation);
+    }
+  });
+}
+
+TEST(Threads, RootReducesSharedBuffersInPlaceOnlyWithEnough) {
+  RunPlacing(OneMachine(3), [](ProcessGroup& group) {
+    for (const int count : {2, 3}) {
+      FreshThreads threads(group.rank() == 1 ? count : 1);
+      const Case c({Operation::kReduce, 3001, 1, false, true}, group.rank(), 3);
+      ASSERT_OK(group.Run(threads.LentTo(c.collective())));
+      ASSERT_TRUE(c.Right());
+      EXPECT_EQ(CallsBy(group, Route::kInPlace), count == 3 ? 1 : 0);
+    }
+  });
+}
+
+TEST(Threads, AreLeftAloneByASmallCallAndByOneInTheBackground) {
+  RunPlacing(OneMachine(2), [](ProcessGroup& group) {
+    FreshThreads threads(3);
+    const Case small({Operation::kAllGather, 49}, group.rank(), 2);
+    ASSERT_OK(group.Run(threads.LentTo(small.collective())));
+    const Case large({Operation::kAllGather, 3001}, group.rank(), 2);
+    const Work work = group.Start(threads.LentTo(large.collective()));
+    while (!work.done()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    ASSERT_OK(work.Wait());
+    ASSERT_TRUE(large.Right());
+    EXPECT_EQ(threads.most_tasks, 0);
   });
 }
 

@@ -1,0 +1,53 @@
+// Copies that take account of where their cache lines are, and of where they will be needed next.
+
+#ifndef SHOAL_COLLECTIVES_SHM_COPY_H_
+#define SHOAL_COLLECTIVES_SHM_COPY_H_
+
+#include <cstddef>
+#include <cstring>
+
+#include "absl/functional/function_ref.h"
+#include "absl/types/span.h"
+#include "collectives/call.h"
+#include "collectives/shm/ranges.h"
+
+namespace shoal::shm {
+
+// Unlike memcpy, it may be empty and at null, or copy a range onto itself.
+struct Copy {
+  Copy Part(size_t offset, size_t length) const {
+    const Bytes part = Window(to, offset, length);
+    return {part, part.empty() ? nullptr : from + offset, streams, claims};
+  }
+
+  void Run() const {
+    if (to.empty() || to.data() == from) return;
+    if (streams || claims) return RunInVectors();
+    std::memcpy(to.data(), from, to.size());
+  }
+
+  void RunInVectors() const;
+
+  Bytes to;
+  const std::byte* from = nullptr;
+
+  // Its stores bypass the caches, which spares reading the destination's lines first.
+  bool streams = false;
+
+  // It stores to each line of the source after reading it, which destroys the source. See
+  // Tuning::claim_from_bytes.
+  bool claims = false;
+};
+
+inline constexpr size_t kMostInterleavedCopies = 8;
+
+// Runs `copies`, and `reduce(offset, bytes)` over the first `reduced_bytes`, by turns, about
+// `turn_bytes` of each at a time. A core then waits for a peer's cache and for memory at once, and
+// not for one after the other. At any one offset the reduction still comes first, and the copies
+// follow in their order. `turn_bytes` is a multiple of the cache line, and no copy is onto itself.
+void Interleave(size_t turn_bytes, size_t reduced_bytes,
+                absl::FunctionRef<void(size_t, size_t)> reduce, absl::Span<const Copy> copies);
+
+}  // namespace shoal::shm
+
+#endif  // SHOAL_COLLECTIVES_SHM_COPY_H_

@@ -1,0 +1,71 @@
+"""A large blocking call spreads over torch's intra-op threads."""
+
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import run_ranks
+
+import shoal
+
+COUNT = 700_001
+
+
+def openmp_threads():
+    """Shoal names its threads, and OpenMP's keep the name of the thread that started them."""
+    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    return sum(name == Path("/proc/self/comm").read_text() for name in names) - 1
+
+
+@pytest.mark.parametrize("empty", [torch.empty, shoal.empty])
+def test_forced_threads_are_used_and_change_no_bit(monkeypatch, empty):
+    monkeypatch.setenv("SHOAL_THREADS", "3")
+
+    def body(rank):
+        values = torch.randn(3, COUNT, generator=torch.Generator().manual_seed(0)).bfloat16()
+        total = (values[0].float() + values[1].float() + values[2].float()).bfloat16()
+        summed, at_root = (empty(COUNT, dtype=torch.bfloat16).copy_(values[rank]) for _ in range(2))
+        gathered = empty(3, COUNT, dtype=torch.bfloat16)
+        before = openmp_threads()
+        torch.set_num_threads(3)
+        dist.all_gather(list(gathered), summed)
+        dist.all_reduce(summed)
+        dist.reduce(at_root, 1)
+        assert openmp_threads() >= before + 2
+        assert torch.equal(gathered, values)
+        assert torch.equal(summed, total)
+        assert torch.equal(at_root, total if rank == 1 else values[rank])
+
+    run_ranks(3, body)
+
+
+def test_call_that_runs_in_the_background_starts_no_threads(monkeypatch):
+    monkeypatch.setenv("SHOAL_THREADS", "2")
+
+    def body(_rank):
+        tensor = torch.ones(COUNT)
+        torch.set_num_threads(2)
+        work = dist.all_reduce(tensor, async_op=True)
+        while not work.is_completed():
+            time.sleep(0.001)
+        names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+        assert names.count("shoal-sequencer\n") == 1, names
+        assert tensor.eq(2).all()
+
+    run_ranks(2, body)
+
+
+def test_forked_rank_keeps_to_one_thread_unless_asked(monkeypatch):
+    monkeypatch.delenv("SHOAL_THREADS", raising=False)
+
+    def body(_rank):
+        part, whole = torch.ones(COUNT), torch.zeros(COUNT)
+        torch.set_num_threads(2)
+        before = openmp_threads()
+        dist.all_gather([whole], part)
+        assert openmp_threads() == before
+        assert torch.equal(whole, part)
+
+    run_ranks(1, body)
