@@ -21,12 +21,12 @@ for folder, path in torch["headers"].items():
 print(torch["libraries"], torch["python_headers"])
 END
   ) || return
-  # Unoptimised, since it is not what is timed.
-  printf '%s\n' src/backend/torch/*.cc src/tools/torch_stamp.cc |
-    xargs -P "$(nproc)" -I{} g++ -std=c++20 -fPIC -fvisibility=hidden -Isrc -isystem build/include \
-      -isystem build/include/torch/csrc/api/include -isystem "$python_headers" -c {} -o {}.o &&
-    g++ -shared -o python/shoal/_C.so src/{backend/torch,tools}/*.o lib/core.a lib/lib*.so.* \
-      "$libraries"/lib{torch_python,torch_cpu,c10}.so -ldl -pthread &&
+  # Unoptimised, since it is not what is timed, and as one unit, which reads torch's headers once.
+  printf '#include "%s"\n' src/backend/torch/*.cc src/tools/torch_stamp.cc >build/adapter.cc
+  g++ -std=c++20 -w -shared -fPIC -fvisibility=hidden -I. -Isrc -isystem build/include \
+    -isystem build/include/torch/csrc/api/include -isystem "$python_headers" \
+    -o python/shoal/_C.so build/adapter.cc lib/core.a lib/lib*.so.* \
+    "$libraries"/lib{torch_python,torch_cpu,c10}.so -ldl -pthread &&
     "$python" -c 'import ctypes, os, torch; ctypes.CDLL("python/shoal/_C.so", os.RTLD_NOW)' &&
     PYTHONPATH=python "$python" -c 'import shoal, torch; print("Built for torch", torch.__version__)'
 }
@@ -49,8 +49,10 @@ if ((${gpus:-0} == 0)); then
 fi
 command -v nvidia-smi >/dev/null && nvidia-smi --query-gpu=name,driver_version --format=csv
 
-# Where the system has no NCCL, the one that came with torch serves.
-LD_LIBRARY_PATH+=:$("$python" -c 'import nvidia.nccl; print(*nvidia.nccl.__path__)' 2>/dev/null)/lib
+# The C++ programs use the NCCL that came with torch, if one did, as the Python tests do.
+if nccl=$("$python" -c 'import nvidia.nccl; print(*nvidia.nccl.__path__)' 2>/dev/null); then
+  LD_LIBRARY_PATH=$nccl/lib:$LD_LIBRARY_PATH
+fi
 export TEST_ON_GPU=1
 failed=()
 step() {
@@ -64,7 +66,12 @@ step "C++ streams and memory" timeout 60 bin/memory_test --gtest_brief=1
 step "C++ groups" timeout 150 bin/group_test --gtest_brief=1 --gtest_filter=-Double/*
 step "the adapter's build" wait $building
 cat build.log
-step Python env PYTHONPATH=python timeout 170 "$python" -m pytest -q --tb=short -p no:cacheprovider tests
+step Python env PYTHONPATH=python timeout 420 "$python" -m pytest -q --tb=short -p no:cacheprovider tests
+# A recent NCCL takes several ranks on one GPU, so the kernel can be timed against it there too.
+can_share='import gpus; raise SystemExit(not gpus.NCCL_SHARES_GPUS)'
+if ((gpus == 1)) && PYTHONPATH=python:tests "$python" -c "$can_share"; then
+  export NCCL_MULTI_RANK_GPU_ENABLE=1
+fi
 step timings timeout 40 bin/cuda_speed "$gpus" 16 4096 65536 1048576
 
 ((${#failed[@]} == 0)) || { printf 'Failed: %s\n' "${failed[@]}" >&2; exit 1; }

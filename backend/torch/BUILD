@@ -9,6 +9,7 @@ shoal_python_extension(
         ":flight_log",
         ":lazy_views",
         ":python_futures",
+        ":python_nccl",
         ":shared_bindings",
         ":stores",
         ":torch_backend",
@@ -21,9 +22,11 @@ shoal_torch_library(
     srcs = [
         "torch_backend.cc",
         "torch_calls.cc",
+        "torch_features.cc",
     ],
     hdrs = ["torch_backend.h"],
     deps = [
+        ":abort_hooks",
         ":callback_order",
         ":errors",
         ":exit",
@@ -38,6 +41,7 @@ shoal_torch_library(
         ":timeouts",
         ":torch_nccl",
         ":torch_network",
+        ":torch_versions",
         ":torch_work",
         "//backend:engine",
         "//backend:process_group",
@@ -296,9 +300,12 @@ shoal_torch_library(
     srcs = ["gpu_calls.cc"],
     hdrs = ["gpu_calls.h"],
     deps = [
+        ":abort_hooks",
         ":cuda_streams",
         ":errors",
+        ":nccl_backends",
         ":own_routes",
+        ":torch_nccl",
         ":torch_work",
         "//allocator",
         "//allocator:block",
@@ -342,4 +349,35 @@ shoal_torch_library(
         "//stream",
         "@absl",
     ],
+)
+
+shoal_torch_library(
+    name = "python_nccl",
+    srcs = ["python_nccl.cc"],
+    hdrs = ["python_nccl.h"],
+    deps = [
+        ":torch_nccl",
+        "@torch//:python",
+    ],
+)
+
+shoal_torch_library(
+    name = "nccl_backends",
+    srcs = ["nccl_backends.cc"],
+    hdrs = ["nccl_backends.h"],
+    deps = [
+        ":abort_hooks",
+        ":torch_nccl",
+        ":torch_versions",
+    ],
+)
+
+shoal_torch_library(
+    name = "abort_hooks",
+    hdrs = ["abort_hooks.h"],
+)
+
+shoal_torch_library(
+    name = "torch_versions",
+    hdrs = ["torch_versions.h"],
 )

@@ -1,62 +1,87 @@
 #ifndef SHOAL_BACKEND_TORCH_GPU_CALLS_H_
 #define SHOAL_BACKEND_TORCH_GPU_CALLS_H_
 
+#include <atomic>
 #include <chrono>
-#include <functional>
+#include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "backend/process_group.h"
+#include "backend/torch/abort_hooks.h"
+#include "backend/torch/nccl_backends.h"
 #include "backend/torch/own_routes.h"
+#include "backend/torch/torch_nccl.h"
 #include "backend/torch/torch_work.h"
 #include "stream/event.h"
 
 namespace shoal::torch_adapter {
 
-// Picks the route of a backend's calls on CUDA tensors, and takes two of the three: torch's own
-// NCCL backend, and the IPC kernel. It touches neither CUDA nor the store before the first such
-// call. Thread-safe. Failures are thrown.
+// Gives a backend's calls on CUDA tensors to torch's own NCCL backend, unchanged, where the ranks
+// have a GPU each and OwnRoutes does not take them. It touches neither CUDA nor the store in a
+// process that does not use CUDA. Thread-safe. Call it without the GIL. Failures are thrown.
 class GpuCalls final : private OwnRoutes::Forwarded {
  public:
-  using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
-
-  // Makes the NCCL backend. It may take the GIL.
-  using NcclFactory = std::function<BackendPtr(const c10::intrusive_ptr<c10d::Store>&)>;
-
   using Batch = OwnRoutes::Batch;
   using Call = GpuCall;
+  using NcclCall = absl::FunctionRef<WorkPtr(c10d::Backend&)>;
 
-  // `group` must outlive this. `make_nccl` is null if torch has no NCCL.
-  GpuCalls(ProcessGroup& group, const c10::intrusive_ptr<c10d::Store>& store,
-           NcclFactory make_nccl);
+  // What must happen on the GPU around a barrier on the host.
+  struct BarrierPlan {
+    Event earlier;                       // The host's barrier begins when this has ended.
+    std::optional<c10::Device> offered;  // For NCCL, should every rank have offered one.
+    uint64_t number = 0;
+  };
+
+  // `owner` and `group` must outlive this. `torch` is null if there is no NCCL.
+  GpuCalls(c10d::Backend& owner, ProcessGroup& group, const c10::intrusive_ptr<c10d::Store>& store,
+           std::shared_ptr<TorchNccl> torch, std::shared_ptr<AbortHooks> hooks);
   ~GpuCalls();
 
-  // Makes the call by `forward` to NCCL, or by `batch` on the tensors where they are. Gives nothing
-  // if it is to be staged through the host instead. A message has no `batch`.
-  std::optional<WorkPtr> Issue(const Call& call, absl::FunctionRef<WorkPtr(c10d::Backend&)> forward,
-                               std::optional<Batch> batch);
+  OwnRoutes& own() { return own_; }
+  NcclBackends& nccl() { return nccl_; }
 
-  // Null unless a collective has gone to NCCL, which is the same on all ranks.
-  WorkPtr Barrier(c10d::BarrierOptions options);
+  // Says that torch gives this backend its group's CUDA tensors.
+  void ServeCuda();
 
-  // The Work is null unless calls went to NCCL in between.
+  // For all ranks together. Does nothing if some share a GPU. `split_from` may be null.
+  void ConnectEagerly(c10::Device device, BackendPtr split_from);
+
+  // Takes the result of a split or a shrink of `parent`'s NCCL backend.
+  void Adopt(BackendPtr backend, GpuCalls& parent);
+
+  // The group's NCCL backend, for what only that can do. If it can't be made without connecting,
+  // this waits for all ranks. Null if the process does not use CUDA, or ranks share a GPU.
+  BackendPtr NcclOnDemand();
+
+  // These give nothing if the call is to be staged through the host. `batch` makes a collective on
+  // the tensors where they are.
+  std::optional<WorkPtr> Issue(const Call& call, NcclCall forward, Batch batch);
+  std::optional<WorkPtr> Post(const Call& call, int tag);
+
+  // The second gives NCCL's barrier, or null, which is the same on all ranks.
+  BarrierPlan BeforeBarrier(const c10d::BarrierOptions& options);
+  WorkPtr AfterBarrier(const BarrierPlan& plan, c10d::BarrierOptions options);
+
+  // The Works are those of the calls that went to NCCL in between, and may be null.
   void StartCoalescing();
-  WorkPtr EndCoalescing();
+  std::vector<WorkPtr> EndCoalescing();
+
+  // NCCL runs no call while it estimates their time, so peers need not make them.
+  void SetEstimating(bool estimating) { estimating_ = estimating; }
 
   void SetTimeout(std::chrono::milliseconds timeout);
   c10d::ErrorType GetError();
-  void Abort();
+  void Abort() { nccl_.Abort(); }
   void Shutdown();
-  OwnRoutes& own() { return own_; }
 
  private:
-  // Memory that torch's NCCL backend does not keep for long enough: Shoal's, for which it can't
-  // record a stream, and any that it lets go of when the IPC route makes another stream wait.
+  // Memory for which torch's allocator can't record a stream, since Shoal or another process owns
+  // it, and any that NCCL lets go of when the IPC route makes another stream wait.
   using Holds = std::vector<std::shared_ptr<const void>>;
 
   // Calls that NCCL may still be running.
@@ -67,12 +92,33 @@ class GpuCalls final : private OwnRoutes::Forwarded {
     bool lone_message;
   };
 
-  bool GoesToNccl(const Call& call);
-  BackendPtr Nccl(c10::Device device);
-  WorkPtr Forward(const Call& call, absl::FunctionRef<WorkPtr(c10d::Backend&)> forward);
+  struct Message {
+    Call call;  // Without its tensor.
+    at::Tensor tensor;
+    int tag;
+  };
+
+  // The calls between StartCoalescing and EndCoalescing.
+  struct Window {
+    BackendPtr nccl;  // The group's, once it is coalescing too.
+    std::optional<c10::Device> device;
+    Holds holds;
+    std::map<int, std::vector<Message>> for_pairs;  // By peer.
+  };
+
+  enum class Path : uint8_t { kStaged, kGroup, kPair };
+
+  Path PathOfMessage(const Call& call, bool coalescing);
+  bool HadCollective();
+  WorkPtr PostToPair(c10d::Backend& pair, const Message& message, Holds& holds);
+  WorkPtr ForwardToGroup(const Call& call, const BackendPtr& nccl, NcclCall forward);
+  WorkPtr Forward(const Call& call, c10d::Backend& nccl, NcclCall forward, Holds& holds);
   void Track(WorkPtr work, c10::Device device, Holds holds, bool lone_message = false);
+  bool NoteCall(c10::Device device);
+
   void Follow(c10::Device device) override;
-  void AbortNccl() override;
+  void AbortNccl() override { nccl_.Abort(); }
+  void RunAbortHooks() { hooks_->Run(); }
 
   template <typename T>
   T Read(const T& member) {
@@ -81,18 +127,20 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   }
 
   ProcessGroup& group_;
-  const NcclFactory make_nccl_;
-  std::once_flag nccl_made_;
+  const std::shared_ptr<TorchNccl> torch_;
+  const std::shared_ptr<AbortHooks> hooks_;
+  std::atomic<bool> serves_cuda_{false};
+  std::atomic<bool> estimating_{false};
+  std::atomic<uint64_t> barriers_{0};
+  std::atomic<bool> has_offered_{false};
 
   // Never held during a wait or while the GIL is taken.
   std::mutex mutex_;
   c10::intrusive_ptr<c10d::Store> store_;  // Null once shut down.
-  BackendPtr nccl_;
-  std::optional<c10::Device> collective_device_;  // Of the last collective that went to NCCL.
+  NcclBackends nccl_;                      // Before all that holds one of their Works.
+  std::optional<c10::Device> last_device_;
   std::vector<InFlight> in_flight_;
-  bool coalescing_ = false;
-  std::optional<c10::Device> coalescing_device_;  // Set once NCCL is coalescing too.
-  Holds coalesced_holds_;
+  std::optional<Window> window_;
   OwnRoutes own_;
 };
 

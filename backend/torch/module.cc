@@ -15,6 +15,7 @@
 #include "backend/torch/flight_log.h"
 #include "backend/torch/lazy_views.h"
 #include "backend/torch/python_futures.h"
+#include "backend/torch/python_nccl.h"
 #include "backend/torch/shared_bindings.h"
 #include "backend/torch/stores.h"
 #include "backend/torch/torch_backend.h"
@@ -47,38 +48,6 @@ that many have. A file that a killed job left behind is safe to use.
       .attr("__module__") = "shoal";
 }
 
-class PythonNccl final : public TorchNccl {
- public:
-  // `options` are the user's for NCCL, or null.
-  explicit PythonNccl(c10::intrusive_ptr<c10d::Backend::Options> options)
-      : options_(std::move(options)) {}
-
-  c10::intrusive_ptr<c10d::Backend> Make(const c10::intrusive_ptr<c10d::Store>& store,
-                                         c10d::Backend& like) const override {
-    const auto own = like.getBackendOptions();
-    const py::gil_scoped_acquire gil;
-    const py::object made =
-        py::module_::import("shoal._backend")
-            .attr("create_nccl")(store, like.getRank(), like.getSize(), own->timeout,
-                                 own->global_ranks_in_group, like.getGroupUid(), options_);
-    auto nccl = c10::intrusive_ptr<c10d::Backend>::unsafe_reclaim_from_nonowning(
-        made.cast<c10d::Backend*>());
-    nccl->setGroupUid(like.getGroupUid());
-    nccl->setGroupDesc(like.getGroupDesc());
-    return nccl;
-  }
-
-  bool CudaInUse() const override {
-    const py::gil_scoped_acquire gil;
-    return py::module_::import("torch.cuda").attr("is_initialized")().cast<bool>();
-  }
-
- private:
-  const c10::intrusive_ptr<c10d::Backend::Options> options_;
-};
-
-using OptionsPtr = c10::intrusive_ptr<c10d::Backend::Options>;
-
 c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::Store>& store,
                                                int rank, int size,
                                                std::chrono::milliseconds timeout,
@@ -90,7 +59,7 @@ c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::St
   options->global_ranks_in_group = global_ranks;
   std::shared_ptr<TorchNccl> nccl;
   if (has_nccl) {
-    nccl = std::make_shared<PythonNccl>(OptionsPtr::unsafe_reclaim_from_nonowning(nccl_options));
+    nccl = PythonNccl(OptionsPtr::unsafe_reclaim_from_nonowning(nccl_options));
   }
   return TorchBackend::Create(
       {store, rank, size, std::move(options), std::move(nccl), /*as_gloo=*/false});
@@ -106,12 +75,30 @@ c10::intrusive_ptr<TorchBackend> StandInForGloo(const c10::intrusive_ptr<c10d::S
 }
 
 // What `isinstance` takes a backend for. Before 2.14, torch sets the timeouts of Gloo and NCCL
-// alone.
+// alone, and frameworks look for NCCL's class before they use its methods.
 py::object ApparentClassOf(const TorchBackend& backend) {
   const py::module_ dist = py::module_::import("torch.distributed");
+  if (const BackendPtr nccl = backend.nccl()) return py::type::of(py::cast(nccl));
   py::object own = py::type::of<TorchBackend>();
   if (!backend.as_gloo() && py::hasattr(dist, "set_timeout")) return own;
   return py::getattr(dist, "ProcessGroupGloo", own);
+}
+
+// The methods that only NCCL's class has, such as `register_mem_pool`.
+py::object AttributeOfNccl(TorchBackend& backend, const std::string& name) {
+  BackendPtr nccl = backend.nccl();
+  if (!nccl && name == "register_mem_pool") {
+    const py::gil_scoped_release unlocked;
+    nccl = backend.NcclOnDemand();
+  }
+  if (!nccl) throw py::attribute_error("'shoal._C.Backend' object has no attribute '" + name + "'");
+  py::object attribute = py::cast(nccl).attr(name.c_str());
+  // Before 2.15 these two are not virtual.
+  if (name != "_start_time_estimate" && name != "_end_time_estimate") return attribute;
+  return py::cpp_function([&backend, attribute, starts = name == "_start_time_estimate"] {
+    backend.SetEstimating(starts);
+    return attribute();
+  });
 }
 
 void BindBackend(py::module_& module) {
@@ -123,12 +110,25 @@ void BindBackend(py::module_& module) {
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
       .def_static("create", &CreateBackend, ReleasesGil())
       .def_static("stand_in_for_gloo", &StandInForGloo, ReleasesGil())
-      .def_property_readonly("options", &TorchBackend::getBackendOptions)
+      .def_property_readonly("options",
+                             [](TorchBackend& backend) {
+                               const BackendPtr nccl = backend.nccl();
+                               return nccl ? py::object(py::cast(nccl).attr("options"))
+                                           : py::cast(backend.getBackendOptions());
+                             })
+      .def_property_readonly("connected_nccl", &TorchBackend::ConnectedNccl)
+      .def("serve_cuda", &TorchBackend::ServeCuda, ReleasesGil())
+      .def("set_split_source",
+           [](TorchBackend& backend, c10d::Backend* parent) {
+             backend.SetSplitSource(BackendPtr::unsafe_reclaim_from_nonowning(parent));
+           })
+      .def("__getattr__", &AttributeOfNccl)
       .def_property_readonly("stands_in_for_gloo", &TorchBackend::as_gloo)
       .def("_set_default_timeout", &TorchBackend::setTimeout, py::arg("timeout"), ReleasesGil())
       .def("set_description", &TorchBackend::SetDescription, ReleasesGil())
       .def("get_error", &TorchBackend::getError, ReleasesGil())
-      // Torch calls this on the ranks that a new group leaves out. They have nothing to do.
+      // Torch calls this on the ranks that a new group leaves out. They have nothing to do:
+      // _compatibility.py gives it the NCCL backend instead, if that is connected.
       .def("perform_nocolor_split", [](const TorchBackend&, c10::Device) {})
       .def("waited_for", &TorchBackend::WaitedFor, ReleasesGil())
       .def("traffic", [](const TorchBackend& backend) {

@@ -12,7 +12,6 @@
 #include "backend/torch/errors.h"
 #include "backend/torch/exit.h"
 #include "backend/torch/gloo_peers.h"
-#include "backend/torch/shared_tensor.h"
 #include "backend/torch/stores.h"
 #include "backend/torch/timeouts.h"
 #include "backend/torch/torch_network.h"
@@ -66,9 +65,7 @@ TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup)
       as_gloo_(setup.as_gloo),
       origin_(std::make_shared<WorkOrigin>(WorkOrigin{rank_, group_})) {
   init();
-  GpuCalls::NcclFactory make_own;
-  if (nccl_) make_own = [this](const auto& own_store) { return nccl_->Make(own_store, *this); };
-  gpu_ = std::make_unique<GpuCalls>(*group_, setup.store, std::move(make_own));
+  gpu_ = std::make_unique<GpuCalls>(*this, *group_, setup.store, nccl_, abort_hooks_);
 }
 
 TorchBackend::~TorchBackend() {
@@ -118,6 +115,21 @@ void TorchBackend::shutdown() {
 c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c10d::Store>& store,
                                                       const std::vector<int>& ranks,
                                                       const c10::intrusive_ptr<Options>& options) {
+  if (last_split_store_.lock() == store) return last_split_.lock();
+  last_split_store_ = store;
+  last_split_ = BackendPtr();
+  const Options& wanted = *(options ? options : options_);
+  const std::shared_ptr<TorchNccl> childs_nccl = nccl_ ? nccl_->With(options) : nullptr;
+  // This needs the ranks that are left out too.
+  BackendPtr split_nccl;
+  if (const BackendPtr inner = ConnectedNccl(); inner && inner->supportsSplitting()) {
+    const OptionsPtr for_nccl = childs_nccl->CopyOptions();
+    for_nccl->timeout = SafeForTorch(wanted.timeout);
+    for_nccl->group_name = wanted.group_name;
+    for_nccl->group_desc = wanted.group_desc;
+    split_nccl = inner->split(store, ranks, for_nccl);
+    if (split_nccl) split_nccl->setGroupDesc(wanted.group_desc);
+  }
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) return nullptr;
   const std::vector<uint64_t>& parent = options_->global_ranks_in_group;
@@ -135,16 +147,23 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::split(const c10::intrusive_ptr<c
         absl::StrCat("shoal/", group_->context().run().ToHex(), "/", digest),
         prefixed->getUnderlyingNonPrefixStore());
   }
-  auto own_options =
-      c10::make_intrusive<OwnOptions>(getBackendName(), (options ? options : options_)->timeout);
+  auto own_options = c10::make_intrusive<OwnOptions>(getBackendName(), wanted.timeout);
   own_options->global_ranks_in_group = std::move(global_ranks);
-  return Create({meeting_place, static_cast<int>(own - ranks.begin()),
-                 static_cast<int>(ranks.size()), std::move(own_options), nccl_, as_gloo_});
+  const c10::intrusive_ptr<TorchBackend> child =
+      Create({meeting_place, static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()),
+              std::move(own_options), childs_nccl, as_gloo_});
+  if (split_nccl) child->gpu_->Adopt(std::move(split_nccl), *gpu_);
+  last_split_ = BackendPtr(child);
+  return child;
 }
 
-at::Tensor TorchBackend::allocateTensor(int64_t size, at::TensorOptions options) {
-  if (!options.device().is_cpu()) return at::empty({size}, options);
-  return EmptyShared({size}, c10::typeMetaToScalarType(options.dtype()));
+c10::intrusive_ptr<c10d::Backend> TorchBackend::merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                                      const c10::intrusive_ptr<Options>& options,
+                                                      const int& rank, const int& size) {
+  return Create(
+      {store, rank, size,
+       c10::make_intrusive<OwnOptions>(getBackendName(), (options ? options : options_)->timeout),
+       nccl_, as_gloo_});
 }
 
 // NCCL needs batch_isend_irecv to coalesce. Programs for Gloo expect a Work for each message.
@@ -157,7 +176,7 @@ void TorchBackend::startCoalescing() {
 }
 
 WorkPtr TorchBackend::endCoalescing() {
-  Track(gpu_->EndCoalescing());
+  for (WorkPtr& work : gpu_->EndCoalescing()) Track(std::move(work));
   const std::lock_guard lock(coalescing_mutex_);
   return JoinedWork::Of(origin_,
                         std::exchange(coalesced_, std::nullopt).value_or(std::vector<WorkPtr>()));

@@ -1,8 +1,6 @@
 #ifndef SHOAL_BACKEND_TORCH_TORCH_BACKEND_H_
 #define SHOAL_BACKEND_TORCH_TORCH_BACKEND_H_
 
-#include <torch/version.h>
-
 #include <atomic>
 #include <chrono>
 #include <functional>
@@ -12,17 +10,20 @@
 #include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <unordered_map>
 #include <vector>
 
 #include "backend/process_group.h"
+#include "backend/torch/abort_hooks.h"
 #include "backend/torch/flight_log.h"
 #include "backend/torch/gpu_calls.h"
 #include "backend/torch/torch_nccl.h"
+#include "backend/torch/torch_versions.h"
 #include "backend/torch/torch_work.h"
 
 // From 2.14 the single-tensor collectives have new names, which forward to the old ones that are
 // overridden below. Only gather's is new. Options can be cloned from then on too.
-#define SHOAL_TORCH_FROM_2_14 (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+#define SHOAL_TORCH_FROM_2_14 SHOAL_TORCH_FROM(14)
 
 namespace shoal::torch_adapter {
 
@@ -80,7 +81,6 @@ class TorchBackend final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return issued_.load(std::memory_order_relaxed); }
   c10d::ErrorType getError() override;
-  void enableCollectivesTiming() override {}  // As on Gloo.
   void abort() override;
   void shutdown() override;
 
@@ -89,9 +89,54 @@ class TorchBackend final : public c10d::Backend {
                                     const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override;
 
+  c10::intrusive_ptr<Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                    const c10::intrusive_ptr<Options>& options, const int& rank,
+                                    const int& size) override;
+
+  // Torch's NCCL backend for this group. The first is null until it has been made, and the second
+  // until it has been connected. See GpuCalls for the third, and for ServeCuda.
+  BackendPtr nccl() const;
+  BackendPtr ConnectedNccl() const;
+  BackendPtr NcclOnDemand();
+  void ServeCuda() { gpu_->ServeCuda(); }
+  void SetEstimating(bool estimating) { gpu_->SetEstimating(estimating); }
+  // The NCCL backend from which the next eager connection splits, as the other ranks expect.
+  void SetSplitSource(BackendPtr parent) { split_from_ = std::move(parent); }
+
+  // These are in torch_features.cc.
+  void eagerConnectSingleDevice(at::Device device) override;
+  void setGroupUid(const std::string& name) override;
   // DDP's and FSDP2's buffers, when they are asked to take them from the backend.
-  bool supportsTensorAlloc(c10::DeviceIndex /*index*/) override { return !as_gloo_; }
+  bool supportsTensorAlloc(c10::DeviceIndex index) override;
   at::Tensor allocateTensor(int64_t size, at::TensorOptions options) override;
+  std::shared_ptr<c10::Allocator> getMemAllocator() override;
+  void enableCollectivesTiming() override;
+  void registerOnCompletionHook(
+      std::function<void(std::shared_ptr<c10d::WorkInfo>)>&& hook) override;
+  void waitForPendingWorks() override;
+  bool supportsTimeEstimation() const override;
+#if SHOAL_TORCH_FROM(13)
+  void suspend() override;
+  void resume() override;
+  std::unordered_map<std::string, uint64_t> getMemoryStats() override;
+#endif
+#if SHOAL_TORCH_FROM(14)
+  void addEphemeralTimeout(const std::chrono::milliseconds& timeout) override;
+  bool supportsWindow() const override;
+  c10::intrusive_ptr<c10d::Window> new_window(const std::optional<at::Tensor>& tensor) override;
+  void registerAbortHook(int64_t id, c10d::AbortHook hook) override {
+    abort_hooks_->Add(id, std::move(hook));
+  }
+  void unregisterAbortHook(int64_t id) override { abort_hooks_->Remove(id); }
+#endif
+#if SHOAL_TORCH_FROM(15)
+  bool supportsAbortHooks() const override { return true; }
+  void startTimeEstimate() override;
+  float endTimeEstimate() override;
+#endif
+#if SHOAL_TORCH_FROM(16)
+  bool collectivesTimingEnabled() const override;
+#endif
 
   // Calls start as they are made, unless NCCL has them. The Work at the end stands for all.
   bool supportsCoalescing() const override;
@@ -153,6 +198,9 @@ class TorchBackend final : public c10d::Backend {
   WorkPtr IssueSlowly(const GpuCalls::Call& call, bool asynchronous,
                       absl::FunctionRef<WorkPtr(c10d::Backend&)> forward, Batch batch);
 
+  // A factor that is a CUDA tensor is read only if the call may stay with Shoal.
+  Reduction ReductionOf(const c10d::ReduceOp& op, at::TensorList outputs) const;
+
   Tensors ResultOf(c10d::OpType type, at::TensorList outputs) const;
 
   WorkPtr Post(c10d::OpType type, Tensors& tensors, int peer, int tag);
@@ -172,12 +220,18 @@ class TorchBackend final : public c10d::Backend {
   const std::shared_ptr<TorchNccl> nccl_;
   const bool as_gloo_;
   const std::shared_ptr<const WorkOrigin> origin_;
+  const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::unique_ptr<GpuCalls> gpu_;
+  BackendPtr split_from_;
   std::atomic<uint64_t> issued_{0};
   FlightLog flight_log_;
   const ProcessStamp stamp_;
   std::mutex coalescing_mutex_;
   std::optional<std::vector<WorkPtr>> coalesced_;
+
+  // Before 2.15, torch asks for one split once for each of the group's devices, with one store.
+  c10::weak_intrusive_ptr<c10d::Store> last_split_store_{c10::intrusive_ptr<c10d::Store>()};
+  c10::weak_intrusive_ptr<Backend> last_split_{BackendPtr()};
 };
 
 }  // namespace shoal::torch_adapter

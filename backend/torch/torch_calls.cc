@@ -33,16 +33,6 @@ ReduceOp OpOf(const c10d::ReduceOp& op) {
   return static_cast<ReduceOp>(op.op_);
 }
 
-Reduction ReductionOf(const c10d::ReduceOp& op) {
-  Reduction reduction(OpOf(op));
-  if (op.op_ == c10d::ReduceOp::PREMUL_SUM && op.supplement_) {
-    const auto& premul = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
-    reduction.factor =
-        premul.tensor_factor.defined() ? premul.tensor_factor.item<double>() : premul.double_factor;
-  }
-  return reduction;
-}
-
 // The GPU that a call is on, or else the CPU.
 c10::Device DeviceOfCall(TensorList inputs, TensorList outputs) {
   if (!outputs.empty() && outputs[0].is_cuda()) return outputs[0].device();
@@ -105,6 +95,16 @@ absl::Status Coalesce(Operands& operands, TensorList tensors, TensorList outputs
 }
 
 }  // namespace
+
+Reduction TorchBackend::ReductionOf(const c10d::ReduceOp& op, TensorList outputs) const {
+  Reduction reduction(OpOf(op));
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM || !op.supplement_) return reduction;
+  if (DeviceOfCall({}, outputs).is_cuda() && ConnectedNccl()) return reduction;
+  const auto& premul = static_cast<const c10d::NCCLPreMulSumSupplement&>(*op.supplement_);
+  reduction.factor =
+      premul.tensor_factor.defined() ? premul.tensor_factor.item<double>() : premul.double_factor;
+  return reduction;
+}
 
 uint64_t TorchBackend::CountCall() {
   RestartWaitLimit();
@@ -198,7 +198,7 @@ WorkPtr TorchBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& 
   return Issue(
       Operation::kAllReduce, OpType::ALLREDUCE, options, {}, tensors,
       [&](Backend& nccl) { return nccl.allreduce(tensors, options); },
-      [op = ReductionOf(options.reduceOp), several = as_gloo_ && tensors.size() > 1](
+      [op = ReductionOf(options.reduceOp, tensors), several = as_gloo_ && tensors.size() > 1](
           Operands& o, TensorList, TensorList out) {
         if (several) return AllReduceSeveral(o, out, op);
         return o.Run(AllReduce(o.UseOne(out, kReadWrite), op));
@@ -213,8 +213,8 @@ WorkPtr TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOp
   return Issue(
       Operation::kAllReduce, OpType::_ALLREDUCE_SPARSE, options, as_issued, tensors,
       [&](Backend& nccl) { return nccl.allreduce_sparse(tensors, options); },
-      [op = ReductionOf(options.reduceOp).op, version = VersionOf(tensors[0])](
-          Operands& o, TensorList in, TensorList out) {
+      [op = OpOf(options.reduceOp), version = VersionOf(tensors[0])](Operands& o, TensorList in,
+                                                                     TensorList out) {
         return SparseAllReduce(
             o, op, [&] { return WasReassigned(out[0], in[0], version) ? in[0] : out[0]; });
       });
@@ -225,7 +225,7 @@ WorkPtr TorchBackend::allreduce_coalesced(Tensors& tensors,
   return Issue(
       Operation::kAllReduce, OpType::ALLREDUCE_COALESCED, options, {}, tensors,
       [&](Backend& nccl) { return nccl.allreduce_coalesced(tensors, options); },
-      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList, TensorList out) {
+      [op = ReductionOf(options.reduceOp, tensors)](Operands& o, TensorList, TensorList out) {
         return Coalesce(o, out, out, true,
                         [&](size_t i) { return o.Run(AllReduce(o.Use(out[i], kReadWrite), op)); });
       });
@@ -235,8 +235,8 @@ WorkPtr TorchBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& option
   return Issue(
       Operation::kReduce, OpType::REDUCE, options, {}, tensors,
       [&](Backend& nccl) { return nccl.reduce(tensors, options); },
-      [op = ReductionOf(options.reduceOp), root = RootOf(options.rootRank)](Operands& o, TensorList,
-                                                                            TensorList out) {
+      [op = ReductionOf(options.reduceOp, tensors), root = RootOf(options.rootRank)](
+          Operands& o, TensorList, TensorList out) {
         return o.Run(Reduce(o.UseOne(out, o.rank() == root ? kReadWrite : kRead), root, op));
       });
 }
@@ -344,7 +344,7 @@ WorkPtr TorchBackend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
   return Issue(
       Operation::kReduceScatter, OpType::REDUCE_SCATTER, options, Flatten(inputs), outputs,
       [&](Backend& nccl) { return nccl.reduce_scatter(outputs, inputs, options); },
-      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
+      [op = ReductionOf(options.reduceOp, outputs)](Operands& o, TensorList in, TensorList out) {
         return o.Run(ReduceScatter(o.UseEach(in, kRead), o.UseOne(out, kWrite), op));
       });
 }
@@ -354,7 +354,7 @@ WorkPtr TorchBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input
   return Issue(
       Operation::kReduceScatter, OpType::_REDUCE_SCATTER_BASE, options, input, output,
       [&](Backend& nccl) { return nccl._reduce_scatter_base(output, input, options); },
-      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
+      [op = ReductionOf(options.reduceOp, output)](Operands& o, TensorList in, TensorList out) {
         return o.Run(ReduceScatter(o.Use(in[0], kRead), o.Use(out[0], kWrite), op));
       });
 }
@@ -364,7 +364,7 @@ WorkPtr TorchBackend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors&
   return Issue(
       Operation::kReduceScatter, OpType::COALESCED, options, inputs, outputs,
       [&](Backend& nccl) { return nccl.reduce_scatter_tensor_coalesced(outputs, inputs, options); },
-      [op = ReductionOf(options.reduceOp)](Operands& o, TensorList in, TensorList out) {
+      [op = ReductionOf(options.reduceOp, outputs)](Operands& o, TensorList in, TensorList out) {
         return Coalesce(o, in, out, in.size() == out.size(), [&](size_t i) {
           return o.Run(ReduceScatter(o.Use(in[i], kRead), o.Use(out[i], kWrite), op));
         });
@@ -398,11 +398,19 @@ WorkPtr TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
 
 // The host's comes first, since it can name a rank that is dead or late.
 WorkPtr TorchBackend::barrier(const c10d::BarrierOptions& options) {
+  const bool inherited = stamp_.inherited();
+  const GpuCalls::BarrierPlan plan =
+      inherited ? GpuCalls::BarrierPlan() : gpu_->BeforeBarrier(options);
   WorkPtr on_host = Issue(
       Operation::kBarrier, OpType::BARRIER, options, {}, {}, [](Backend&) { return WorkPtr(); },
-      [](Operands& o, TensorList, TensorList) { return o.Run(Barrier()); });
+      [earlier = plan.earlier, group = group_.get()](Operands& o, TensorList, TensorList) {
+        if (!earlier.Query()) {
+          SHOAL_RETURN_IF_ERROR(group->engine().AwaitEvent(earlier, group->timeout()));
+        }
+        return o.Run(Barrier());
+      });
   return JoinedWork::Of(
-      origin_, {std::move(on_host), stamp_.inherited() ? nullptr : gpu_->Barrier(options)});
+      origin_, {std::move(on_host), inherited ? nullptr : gpu_->AfterBarrier(plan, options)});
 }
 
 WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {
@@ -420,10 +428,7 @@ WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {
   const GpuCalls::Call call = {type, operation, device, {}, tensors, {}, peer};
   if (device.is_cuda()) {
     if (type == OpType::RECVANYSOURCE) refuse("a CUDA tensor needs a source");
-    const auto forward = [&](Backend& nccl) {
-      return sending ? nccl.send(tensors, peer, tag) : nccl.recv(tensors, peer, tag);
-    };
-    if (std::optional<WorkPtr> issued = gpu_->Issue(call, forward, std::nullopt)) return *issued;
+    if (std::optional<WorkPtr> issued = gpu_->Post(call, tag)) return *issued;
   }
   // The group waits too, but only after the copy has been made.
   if (tensors[0].layout() == at::kStrided && NeedsCopy(tensors[0]) && !stamp_.inherited()) {

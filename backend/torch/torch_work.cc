@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
@@ -234,10 +235,28 @@ FuturePtr JoinedWork::GetFutureFor(Caller caller) {
     auto* on_host = dynamic_cast<HostWork*>(work.get());
     futures.push_back(on_host != nullptr ? on_host->GetFutureFor(caller) : work->getFuture());
   }
-  return c10::collectAll(futures)->then(
-      [self = c10::intrusive_ptr<JoinedWork>::unsafe_reclaim_from_nonowning(this)](
-          c10::ivalue::Future&) { return c10::IValue(self->result()); },
-      c10::ListType::ofTensors());
+  std::vector<c10::Device> devices;
+  for (const FuturePtr future : futures) {
+    std::ranges::copy(future->devices(), std::back_inserter(devices));
+  }
+  auto joined = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
+  c10::collectAll(futures)->addCallback(
+      [self = c10::intrusive_ptr<JoinedWork>::unsafe_reclaim_from_nonowning(this), futures,
+       joined](c10::ivalue::Future& all) {
+        if (all.hasError()) return joined->setError(all.exception_ptr());
+        std::vector<at::Tensor> tensors;
+        c10::OptionalDeviceGuard guard;  // Or this thread would make a context on GPU 0.
+        try {
+          if (!joined->devices().empty()) guard.reset_device(joined->devices().front());
+          // The current streams wait for each, and `joined` takes its events from them.
+          for (const FuturePtr future : futures) future->wait();
+          tensors = self->result();
+        } catch (const std::exception&) {
+          return joined->setError(std::current_exception());
+        }
+        joined->markCompleted(c10::IValue(tensors));
+      });
+  return joined;
 }
 
 FuturePtr MakeFuture(at::TensorList tensors) {

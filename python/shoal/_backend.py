@@ -1,14 +1,15 @@
 """Makes ``"shoal"`` a backend name that ``torch.distributed`` knows, and makes its backends."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, _DistributedBackendOptions
+from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from shoal import _compatibility
+from shoal import _compatibility, _nccl
 from shoal._extension import _C
 
 NAME = "shoal"
@@ -55,34 +56,19 @@ def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
     # Torch hands the timeout over as a float32 of seconds.
     timeout = timedelta(milliseconds=round(group.timeout / timedelta(milliseconds=1)))
     has_nccl = dist.is_nccl_available()
-    return _C.Backend.create(
+    _nccl.announce_gpu(group)
+    backend = _C.Backend.create(
         group.store,
         group.group_rank,
         group.group_size,
         timeout,
         group.global_ranks_in_group,
         has_nccl,
-        options if has_nccl and isinstance(options, dist.ProcessGroupNCCL.Options) else None,
+        _nccl.copy_options(options) if _nccl.is_options(options) else None,
     )
-
-
-def create_nccl(
-    store: Store,
-    rank: int,
-    size: int,
-    timeout: timedelta,
-    global_ranks: list[int],
-    name: str,
-    options: Any,
-) -> object:
-    """Makes torch's NCCL backend. The extension calls this for a group's first CUDA call."""
-    options = options or dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    options.global_ranks_in_group = global_ranks or list(range(size))
-    options.group_name = name
-    # In newer torch the plain class connects every rank before a first message between two.
-    if lazy := getattr(dist, "ProcessGroupNCCLLazy", None):
-        if hasattr(options, "lazy_init"):
-            options.lazy_init = True
-        return lazy(store, rank, size, options)
-    return dist.ProcessGroupNCCL(store, rank, size, options)
+    # Before 2.14, torch does not tell a plug-in what the ranks outside the group have split.
+    parent = getattr(group, "split_from", None) or sys._getframe(1).f_locals.get("split_from")
+    # A name that is no number means `use_local_synchronization`: those ranks have done nothing.
+    if _nccl.is_backend(parent) and group.group_id.isdigit():
+        backend.set_split_source(parent)
+    return backend

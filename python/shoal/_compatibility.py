@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -9,15 +10,18 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from shoal import _nccl
 from shoal._extension import _C
 
 CPU = torch.device("cpu")
 
 
 def install() -> None:
-    """Wraps two of torch's functions. They treat other backends' groups as before."""
+    """Wraps four of torch's functions. They treat other backends' groups as before."""
     _admit_to_monitored_barrier()
     _finish_new_groups()
+    _split_from_nccl()
+    _default_to_the_gpu()
 
 
 def backend_of(group: object, device: torch.device = CPU) -> _C.Backend | None:
@@ -65,9 +69,44 @@ def _finish_new_groups() -> None:
         if type(group) is dist.ProcessGroup:
             _set_backend_type(group)
             _set_description(group, group_name)
+            if (backend := backend_of(group, _nccl.CUDA)) and not backend.stands_in_for_gloo:
+                backend.serve_cuda()
+                _nccl.connect_if_announced(group, backend)
         original(group_name, group)
 
     c10d._register_process_group = register_process_group
+
+
+def _split_from_nccl() -> None:
+    """Has a new group's NCCL backend split from the one inside the default group's backend."""
+    c10d: Any = distributed_c10d
+    original = c10d._get_split_source
+
+    @functools.wraps(original)
+    def get_split_source(parent: Any, *requested: Any) -> Any:
+        backend = backend_of(parent, _nccl.CUDA)
+        if backend is None or backend.stands_in_for_gloo:
+            return original(parent, *requested)
+        # Before 2.15, torch does not say which backend the new group is to have.
+        wanted = str(requested[0] if requested else sys._getframe(1).f_locals.get("backend"))
+        uses_nccl = {"nccl", "shoal", "cuda:nccl", "cuda:shoal"} & set(wanted.split(","))
+        nccl = backend.connected_nccl
+        return nccl if uses_nccl and nccl is not None and nccl.supports_splitting else None
+
+    c10d._get_split_source = get_split_source
+
+
+def _default_to_the_gpu() -> None:
+    """Makes the GPU the default device of a group that is connected to NCCL, as it is on "nccl"."""
+    c10d: Any = distributed_c10d
+    original = c10d._get_pg_default_device
+
+    @functools.wraps(original)
+    def get_default_device(group: Any = None) -> Any:
+        backend = backend_of(group or dist.group.WORLD, _nccl.CUDA)
+        return _nccl.CUDA if backend and backend.connected_nccl else original(group)
+
+    c10d._get_pg_default_device = get_default_device
 
 
 def _set_description(group: Any, name: str) -> None:

@@ -6,6 +6,7 @@ CUDA does not survive a fork, so only a test's child processes may use it.
 import contextlib
 import ctypes
 import os
+import re
 import tempfile
 import threading
 from pathlib import Path
@@ -24,6 +25,17 @@ if not REAL:
     ctypes.CDLL(Path(os.environ["CUDA_DOUBLES"], "libdouble_aten.so")).CudaDoubleReplaceKernels()
 # Counting may start CUDA.
 COUNT = run_processes(1, lambda _: torch.cuda.device_count())[0]
+
+
+def _nccl_shares_gpus():
+    """Whether NCCL can be told to take several ranks on one GPU."""
+    if not REAL:
+        return True
+    loaded = re.search(r"/\S*libnccl\.so\S*", Path("/proc/self/maps").read_text())
+    return bool(loaded) and b"NCCL_MULTI_RANK_GPU_ENABLE" in Path(loaded[0]).read_bytes()
+
+
+NCCL_SHARES_GPUS = _nccl_shares_gpus()
 
 only_double = pytest.mark.skipif(REAL, reason="looks inside the double")
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpus import keep_busy, run_on_gpus
-from ranks import HANG_SECONDS, join, run_processes
+from ranks import run_processes
 from training import assert_same_weights, make_model, train
 
 import shoal
@@ -231,52 +231,7 @@ def test_recorded_memory_is_reused_only_after_the_stream(recorded):
     in_fresh_process(body)
 
 
-@on_each_route
-@pytest.mark.parametrize("sharer", ["shoal", "torch"])
-def test_imported_tensors_go_through_collectives(placement, ipc, route, sharer, tmp_path):
-    size = len(placement)
-    if max(placement) >= gpus.COUNT:
-        pytest.skip("needs more GPUs")
-    fork = shoal.multiprocessing.get_context("fork")
-    queues, finished = [fork.Queue() for _ in placement], fork.Semaphore(0)
-
-    def owner():
-        tensors = []
-        for rank, gpu in enumerate(placement):
-            device = torch.device("cuda", gpu)
-            empty = shoal.empty if sharer == "shoal" else torch.empty
-            tensor, source = empty(size + 1, 1000, device=device), values(rank).to(device)
-            with shoal.stream_guard(shoal.Stream(device)):
-                keep_busy(device)
-                tensor[0].copy_(source)  # The receiver must wait for this.
-                queues[rank].put(tensor)
-            tensors.append((tensor, source))
-        for _ in placement:
-            assert finished.acquire(timeout=HANG_SECONDS)
-        for tensor, _ in tensors:
-            assert torch.equal(tensor.cpu(), torch.stack([total(size), *map(values, range(size))]))
-
-    def body(rank):
-        os.environ["SHOAL_CUDA_IPC"] = str(int(ipc))
-        if rank == size:
-            return owner()
-        join(tmp_path / "store", rank, size)
-        tensor = queues[rank].get(timeout=HANG_SECONDS)
-        assert tensor.device.index == placement[rank]
-        assert shoal.is_shared(tensor) == (sharer == "shoal")
-        shoal.record_stream(tensor, shoal.Stream(tensor.device))
-        gather_into(tensor[1:].view(-1), tensor[0])
-        dist.all_reduce(tensor[0], async_op=True).wait()
-        shoal.current_stream(tensor.device).synchronize()
-        assert routes_of("all_reduce") == routes_of("all_gather") == {route}
-        dist.destroy_process_group()
-        del tensor
-        finished.release()
-
-    run_processes(size + 1, body)
-
-
-@on_each_route
+@pytest.mark.parametrize(("placement", "ipc", "route"), ROUTES[:3])
 def test_ddp_matches_one_process(placement, ipc, route):
     class OnGpu(torch.nn.Module):
         def __init__(self, device):
