@@ -66,11 +66,18 @@ shoal_library(
 
 shoal_library(
     name = "process_group",
-    srcs = ["process_group.cc"],
-    hdrs = ["process_group.h"],
+    srcs = [
+        "process_group.cc",
+        "shrinker.cc",
+    ],
+    hdrs = [
+        "process_group.h",
+        "shrinker.h",
+    ],
     visibility = ["//visibility:public"],
     deps = [
         ":engine",
+        ":join_overrides",
         ":reservation",
         ":routing",
         ":traffic",
@@ -82,6 +89,8 @@ shoal_library(
         "//collectives:collective",
         "//collectives:transfer",
         "//collectives/gloo:network",
+        "//collectives/group:group_context",
+        "//collectives/shrink:survivor_agreement",
         "//rendezvous:store",
         "@absl",
     ],

@@ -1,5 +1,8 @@
 #include "backend/process_group.h"
 
+#include <algorithm>
+#include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -7,6 +10,7 @@
 #include "backend/engine.h"
 #include "backend/reservation.h"
 #include "backend/routing.h"
+#include "backend/shrinker.h"
 #include "base/status.h"
 
 namespace shoal {
@@ -68,8 +72,10 @@ absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store,
   absl::StatusOr<Joined> joined =
       Connect(store, rank, names, options.timeout, options.network, overrides);
   if (!joined.ok()) return Annotate("joining the group", joined.status());
-  return std::unique_ptr<ProcessGroup>(
+  std::unique_ptr<ProcessGroup> group(
       new ProcessGroup(std::make_shared<Engine>(*std::move(joined)), rank, size));
+  group->shrinker_ = std::make_unique<Shrinker>(group->context(), options.network, overrides);
+  return group;
 }
 
 ProcessGroup::ProcessGroup(std::shared_ptr<Engine> engine, int rank, int size)
@@ -79,6 +85,7 @@ ProcessGroup::~ProcessGroup() {
   if (stamp_.inherited()) {
     // Its threads and locks are the parent's, so the engine is kept for ever.
     [[maybe_unused]] const auto* abandoned = new std::shared_ptr<Engine>(std::move(engine_));
+    std::ignore = shrinker_.release();
   }
   Shutdown(kDestructorGrace);
 }
@@ -143,6 +150,28 @@ absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* 
   engine_->Abort(TimeoutError(context().names(), missing, timeout, "reach a monitored barrier"));
   if (late != nullptr) *late = missing;
   return Annotate("monitored_barrier", failure());
+}
+
+std::vector<int> ProcessGroup::global_ranks() const {
+  std::vector<int> ranks(size_);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return context().names().Global(ranks);
+}
+
+absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Shrink(absl::Span<const int> excluded) {
+  if (stamp_.inherited()) return InheritedGroupError();
+  const std::vector<int> members = global_ranks();
+  std::vector<int> ranks;
+  for (const int global : excluded) {
+    const auto found = std::ranges::find(members, global);
+    if (found == members.end()) {
+      return absl::InvalidArgumentError(absl::StrCat("shrink: the group has no rank ", global));
+    }
+    ranks.push_back(static_cast<int>(found - members.begin()));
+  }
+  SHOAL_ASSIGN_OR_RETURN(Shrinker::Successor successor, shrinker_->Shrink(ranks, {}));
+  Shutdown();
+  return std::move(successor.group);
 }
 
 void ProcessGroup::Reserve(Reservation& reservation) {

@@ -18,6 +18,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "backend/traffic.h"
 #include "backend/work.h"
 #include "base/deadline.h"
@@ -32,6 +33,7 @@ namespace shoal {
 
 class GroupContext;
 class Reservation;
+class Shrinker;
 struct JoinOverrides;
 
 struct GroupOptions {
@@ -83,6 +85,9 @@ class ProcessGroup {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
+  // Each member's rank in the whole job: see GroupOptions::global_ranks.
+  std::vector<int> global_ranks() const;
+
   // Returns when this rank's output is complete and its buffers are its own again. While peers
   // keep up, this allocates nothing and makes no system call.
   absl::Status Run(const Collective& collective);
@@ -109,12 +114,20 @@ class ProcessGroup {
   absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late = nullptr);
   absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late, BarrierMonitor monitor);
 
+  // Forms the group's one successor, without the `excluded` ranks and without any that have died
+  // or left, and then shuts this group down. It needs no store, and the group may have failed.
+  // Every other rank must call it, within the timeout. A rank that another has excluded gets an
+  // error. After a timeout it may be called again, to exclude the late ranks too.
+  // `excluded` holds global ranks, as a Failure does, and survivors keep theirs and their order.
+  absl::StatusOr<std::unique_ptr<ProcessGroup>> Shrink(absl::Span<const int> excluded);
+
   // For Shoal's own adapters: adds the position that a collective issued now would get.
   void Reserve(Reservation& reservation);
 
   // Also for them. Not for a forked child.
   GroupContext& context() const;
   Engine& engine() const { return *engine_; }
+  Shrinker& shrinker() const { return *shrinker_; }
 
   // What the group's failures call it from now on.
   void SetDescription(absl::string_view description);
@@ -143,6 +156,7 @@ class ProcessGroup {
   const int rank_;
   const int size_;
   const ProcessStamp stamp_;
+  std::unique_ptr<Shrinker> shrinker_;
 };
 
 }  // namespace shoal

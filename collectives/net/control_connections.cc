@@ -1,6 +1,7 @@
 #include "collectives/net/control_connections.h"
 
 #include <linux/sockios.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -11,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <chrono>
+#include <climits>
 #include <utility>
 
 #include "base/failure.h"
@@ -29,11 +31,36 @@ constexpr int kTickMilliseconds = kWatchInterval / std::chrono::milliseconds(1);
 
 bool WouldBlock() { return errno == EAGAIN || errno == EINTR; }
 
+// The bytes that the peer's kernel has not acknowledged.
+int Undelivered(const UninheritedFd& socket) {
+  int bytes = 0;
+  ioctl(socket.get(), SIOCOUTQ, &bytes);
+  return bytes;
+}
+
+// For how long the kernel tries to deliver before it closes the connection. 0 is its default.
+void SetPatience(const UninheritedFd& socket, int milliseconds) {
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_USER_TIMEOUT, &milliseconds, sizeof milliseconds);
+}
+
+// Connections that outlive their groups, until their peers close them.
+struct KeptSockets {
+  std::mutex mutex;
+  std::vector<UninheritedFd> sockets;
+};
+
+bool ClosedByPeer(const UninheritedFd& socket) {
+  pollfd entry = {socket.get(), POLLRDHUP};
+  return poll(&entry, 1, 0) > 0;
+}
+
 }  // namespace
 
 ControlConnections::ControlConnections(std::vector<UninheritedFd> sockets)
     : peers_(sockets.size()) {
   for (size_t peer = 0; peer < sockets.size(); ++peer) {
+    // A cut link must not pass for a death, however long it lasts.
+    if (sockets[peer].valid()) SetPatience(sockets[peer], INT_MAX);
     peers_[peer].socket = std::move(sockets[peer]);
   }
 }
@@ -46,6 +73,18 @@ ControlConnections::~ControlConnections() {
     WakeThread();
   }
   thread_.join();
+
+  auto& kept = PerProcess<KeptSockets>();
+  const std::lock_guard lock(kept.mutex);
+  for (Peer& peer : peers_) {
+    if (!peer.open()) continue;
+    if (peer.sent_notes && (!peer.unsent.empty() || Undelivered(peer.socket) > 0)) {
+      kept.sockets.push_back(std::move(peer.socket));
+    } else {
+      SetPatience(peer.socket, 0);
+    }
+  }
+  std::erase_if(kept.sockets, ClosedByPeer);
 }
 
 absl::Status ControlConnections::Start(std::function<void(const absl::Status&)> on_failure) {
@@ -106,6 +145,37 @@ std::vector<std::pair<int, std::string>> ControlConnections::TakeReports() {
   return std::exchange(reports_, {});
 }
 
+void ControlConnections::SendNote(int peer, absl::string_view note) {
+  const std::lock_guard lock(mutex_);
+  peers_[peer].sent_notes = true;
+  Queue(peers_[peer], PacketType::kNote, note);
+}
+
+std::vector<std::pair<int, std::string>> ControlConnections::TakeNotes() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(notes_, {});
+}
+
+bool ControlConnections::Ping(int peer) {
+  const std::lock_guard lock(mutex_);
+  if (!std::exchange(peers_[peer].pinged, true)) Queue(peers_[peer], PacketType::kPing, "");
+  return peers_[peer].answered;
+}
+
+std::string ControlConnections::OwnHost() const {
+  std::array<char, NI_MAXHOST> host = {};
+  for (const Peer& peer : peers_) {
+    sockaddr_storage storage = {};
+    auto* const address = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof storage;
+    if (getsockname(peer.socket.get(), address, &size) == 0 &&
+        getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) == 0) {
+      break;
+    }
+  }
+  return host.data();
+}
+
 void ControlConnections::SetListener(std::function<void()> listener) {
   const std::lock_guard lock(mutex_);
   listener_ = std::move(listener);
@@ -159,9 +229,7 @@ void ControlConnections::Serve() {
       if (!peer.open()) continue;
       if (!peer.unsent.empty()) Write(peer);
       // Closing a socket that has unread input resets it, and drops what it has not delivered.
-      int undelivered = 0;
-      if (stop_by_) ioctl(peer.socket.get(), SIOCOUTQ, &undelivered);
-      backed_up |= !peer.unsent.empty() || undelivered > 0;
+      backed_up |= !peer.unsent.empty() || (stop_by_ && Undelivered(peer.socket) > 0);
       watched.push_back({peer.socket.get(),
                          static_cast<int16_t>(peer.unsent.empty() ? POLLIN : POLLIN | POLLOUT)});
     }
@@ -196,24 +264,28 @@ void ControlConnections::Read(int peer) {
   PacketType type = {};
   std::string body;
   for (absl::string_view next = rest; DecodePrefix(next, type, body); rest = next) {
-    if (type == PacketType::kFrame) {
-      Inject(peer, std::exchange(body, {}));
-      continue;
-    }
-    if (type == PacketType::kReport) {
-      const std::lock_guard lock(mutex_);
-      reports_.emplace_back(peer, std::exchange(body, {}));
-      continue;
-    }
-    const int on = 1;  // The peer waits for the acknowledgement before it closes.
-    setsockopt(from.socket.get(), IPPROTO_TCP, TCP_QUICKACK, &on, sizeof on);
-    absl::string_view failure = body;
-    uint64_t calls = 0;
-    if (!DecodePrefix(failure, calls) || !failure.empty()) on_failure_(DecodeError(failure));
-    const std::lock_guard lock(mutex_);
-    from.goodbye = calls;
+    Dispatch(peer, type, std::exchange(body, {}));
   }
   from.unparsed.erase(0, from.unparsed.size() - rest.size());
+}
+
+void ControlConnections::Dispatch(int peer, PacketType type, std::string body) {
+  if (type == PacketType::kFrame) return Inject(peer, std::move(body));
+  Peer& from = peers_[peer];
+  if (type == PacketType::kGoodbye || type == PacketType::kNote) {
+    const int on = 1;  // The peer waits for the acknowledgement before it closes.
+    setsockopt(from.socket.get(), IPPROTO_TCP, TCP_QUICKACK, &on, sizeof on);
+  }
+  uint64_t calls = 0;
+  if (absl::string_view failure = body; type == PacketType::kGoodbye) {
+    if (!DecodePrefix(failure, calls) || !failure.empty()) on_failure_(DecodeError(failure));
+  }
+  const std::lock_guard lock(mutex_);
+  if (type == PacketType::kGoodbye) from.goodbye = calls;
+  if (type == PacketType::kReport) reports_.emplace_back(peer, std::exchange(body, {}));
+  if (type == PacketType::kNote) notes_.emplace_back(peer, std::move(body));
+  if (type == PacketType::kPing) Queue(from, PacketType::kPong, "");
+  if (type == PacketType::kPong) from.answered = true;
 }
 
 }  // namespace shoal::net

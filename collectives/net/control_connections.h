@@ -21,10 +21,10 @@
 namespace shoal::net {
 
 // Shoal's own TCP connections, one to each rank on another machine, and the thread that serves
-// them. They carry what a thread that waits in Gloo could not hear: goodbyes, and the frames of
-// messages. No child process inherits them, so they close when their rank dies. An idle group costs
-// nothing, as the thread sleeps until a packet comes. Thread-safe. Only Wait and the destructor
-// wait.
+// them. They carry what a thread that waits in Gloo could not hear: goodbyes, the frames of
+// messages, and the notes of a shrink. No child process inherits them, so they close when their
+// rank dies. An idle group costs nothing, as the thread sleeps until a packet comes. Thread-safe.
+// Only Wait and the destructor wait.
 class ControlConnections {
  public:
   // One non-blocking socket for each rank, or none for a rank of this machine.
@@ -32,7 +32,8 @@ class ControlConnections {
   ControlConnections(const ControlConnections&) = delete;
   ControlConnections& operator=(const ControlConnections&) = delete;
 
-  // Gives packets that are still queued a moment to leave.
+  // Gives packets that are still queued a moment to leave. A connection that has not delivered its
+  // notes by then stays open, as its peer would take the closing for this rank's death.
   ~ControlConnections();
 
   // The thread calls `on_failure` for a goodbye that brings one, before Goodbye shows it.
@@ -56,6 +57,16 @@ class ControlConnections {
   void SendReport(int peer, absl::string_view report);
   std::vector<std::pair<int, std::string>> TakeReports();
 
+  // The same for the notes of a BroadcastLog, which are received with their senders.
+  void SendNote(int peer, absl::string_view note);
+  std::vector<std::pair<int, std::string>> TakeNotes();
+
+  // The first call asks `peer`'s thread for an answer. True once that has come.
+  bool Ping(int peer);
+
+  // The address, as a number, at which other machines have reached this one.
+  std::string OwnHost() const;
+
   // `listener` is called, under a lock, whenever there are new packets to receive.
   void SetListener(std::function<void()> listener);
 
@@ -65,7 +76,7 @@ class ControlConnections {
   bool Wait(Request& request);
 
  private:
-  enum class PacketType : uint8_t { kGoodbye, kFrame, kReport };
+  enum class PacketType : uint8_t { kGoodbye, kFrame, kReport, kNote, kPing, kPong };
 
   struct Peer {
     UninheritedFd socket;
@@ -75,12 +86,16 @@ class ControlConnections {
     std::atomic<bool> has_packets{false};  // Spares a poll the lock.
     std::optional<uint64_t> goodbye;
     bool closed = false;
+    bool sent_notes = false;
+    bool pinged = false;
+    bool answered = false;
 
     bool open() const { return socket.valid() && !closed; }
   };
 
   void Serve();
   void Read(int peer);
+  void Dispatch(int peer, PacketType type, std::string body);
 
   // These need the lock.
   void Queue(Peer& peer, PacketType type, absl::string_view body);
@@ -92,6 +107,7 @@ class ControlConnections {
 
   mutable std::mutex mutex_;
   std::vector<Peer> peers_;
+  std::vector<std::pair<int, std::string>> notes_;
   std::function<void()> listener_;
   std::vector<std::pair<int, std::string>> reports_;
   bool said_goodbye_ = false;

@@ -102,6 +102,7 @@ test_suite(
     tests = [
         "//tests/cc/backend:callbacks_test",
         "//tests/cc/backend:process_group_test",
+        "//tests/cc/backend:shrink_test",
         "//tests/cc/backend:soak_test",
         "//tests/cc/collectives:machines_in_memory_test",
         "//tests/cc/collectives:shm_test",

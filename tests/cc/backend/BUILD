@@ -23,10 +23,20 @@ shoal_test(
 )
 
 shoal_test(
+    name = "shrink_test",
+    deps = [
+        "//collectives/gloo:gloo_network",
+        "//tests/cc:groups",
+        "//tests/cc:memory_network",
+    ],
+)
+
+shoal_test(
     name = "soak_test",
     deps = [
         "//collectives:signature",
         "//collectives/gloo:gloo_network",
+        "//ipc:endpoint",
         "//tests/cc:cases",
         "//tests/cc:groups",
         "//tests/cc:memory_network",
