@@ -1,82 +1,75 @@
-"""A worker is killed in the middle of training. The survivors form a new group and go on.
+"""Two workers are killed during DDP training. The survivors shrink the group and go on.
 
-Shoal tells every survivor within milliseconds. Who is in the next group is the job's decision:
-here the launcher makes it, as it knows which of its processes have ended.
+The parent only starts the workers. They find out by themselves who is gone.
 """
 
+import hashlib
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
-from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 import shoal
 
-WORKERS = 3
-STEPS = 40
-VICTIM, FATAL_STEP = 1, 15
+WORKERS = 4
+STEPS = 60
+FATAL_STEPS = {2: 15, 0: 30}  # Worker 2 is killed at step 15, and worker 0 at step 30.
 
 
-def take_step(weights: torch.Tensor, step: int) -> torch.Tensor:
-    """Returns new weights. A call that fails may have written part of its output, never these."""
+def take_step(model: DistributedDataParallel, step: int) -> None:
     data = torch.Generator().manual_seed(step * WORKERS + dist.get_rank())
     inputs = torch.randn(32, 4, generator=data)
-    gradient = inputs.T @ (inputs @ weights - inputs.sum(dim=1)) / len(inputs)
-    dist.all_reduce(gradient, dist.ReduceOp.AVG)
-    return weights - 0.3 * gradient
+    loss = torch.nn.functional.mse_loss(model(inputs), inputs.sum(dim=1, keepdim=True))
+    model.zero_grad()
+    loss.backward()  # If this raises, the gradients are undefined, but the weights are whole.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter -= 0.1 * parameter.grad
 
 
-def work(worker: int, launcher: Connection) -> None:
-    step, weights = 0, torch.zeros(4)
-    while True:
-        launcher.send("ready")
-        path, rank, size = launcher.recv()
-        store = shoal.FileStore(path, size)
+def work(worker: int, path: str) -> None:
+    dist.init_process_group("shoal", init_method=f"file://{path}", rank=worker, world_size=WORKERS)
+    module, step = torch.nn.Linear(4, 1), 0
+    while step < STEPS:
         try:
-            dist.init_process_group("shoal", store=store, rank=rank, world_size=size)
-            # One survivor may have finished the call that failed on another, so all take rank 0's.
-            dist.broadcast_object_list(state := [step, weights], src=0)
-            step, weights = state
+            # One survivor may have finished the step that failed on another. So all take rank 0's
+            # step, and a new DDP gives them its weights.
+            dist.broadcast(newest := torch.tensor(step), src=0)
+            model, step = DistributedDataParallel(module), int(newest)
             while step < STEPS:
-                if (worker, step) == (VICTIM, FATAL_STEP):
+                if FATAL_STEPS.get(worker) == step:
                     os.kill(os.getpid(), signal.SIGKILL)
-                weights = take_step(weights, step)
+                take_step(model, step)
                 step += 1
-            error = (weights - 1).abs().max()
-            print(f"worker {worker} finished step {step} in a group of {size}, off by {error:.0e}")
-            return
-        except dist.DistBackendError as error:
-            print(f"worker {worker} at step {step}: {error}", flush=True)
-        finally:
-            if dist.is_initialized():
-                dist.destroy_process_group()  # Needs no peer.
+        except shoal.GroupError as error:
+            print(f"worker {worker} at step {step}: {error}\n", end="", flush=True)
+            model = None  # The old DDP must go, as it has hooks on the parameters.
+            dist.shrink_group(error.ranks)
 
-
-def is_ready(worker: Connection) -> bool:
-    """Waits until the worker asks for a group, or its process has ended."""
-    try:
-        return bool(worker.recv())
-    except EOFError:
-        return False
-
-
-def main() -> None:
-    context = multiprocessing.get_context("fork")
-    workers = []
-    for worker in range(WORKERS):
-        ours, theirs = context.Pipe()
-        with theirs:
-            context.Process(target=work, args=(worker, theirs)).start()
-        workers.append(ours)
-    with tempfile.TemporaryDirectory() as folder:
-        while workers := [worker for worker in workers if is_ready(worker)]:
-            path = os.path.join(folder, f"store-of-{len(workers)}")
-            for rank, connection in enumerate(workers):
-                connection.send((path, rank, len(workers)))
+    weights = torch.cat([parameter.detach().flatten() for parameter in module.parameters()])
+    digest = hashlib.sha256(repr(weights.tolist()).encode()).hexdigest()[:12]
+    print(
+        f"worker {worker} finished step {step} in a group of {dist.get_world_size()}, "
+        f"off by {(module.weight - 1).abs().max():.0e}, with weights {digest}\n",
+        end="",
+    )
+    dist.all_gather_object(digests := [None] * dist.get_world_size(), digest)
+    assert len(set(digests)) == 1, "the survivors' weights differ"
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main()
+    context = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "store")
+        workers = [context.Process(target=work, args=(worker, path)) for worker in range(WORKERS)]
+        for process in workers:
+            process.start()
+        for process in workers:
+            process.join()
+    sys.exit(any(process.exitcode not in (0, -signal.SIGKILL) for process in workers))

@@ -23,6 +23,7 @@ shoal_torch_library(
         "torch_backend.cc",
         "torch_calls.cc",
         "torch_features.cc",
+        "torch_membership.cc",
     ],
     hdrs = ["torch_backend.h"],
     deps = [
@@ -38,6 +39,7 @@ shoal_torch_library(
         ":shared_tensor",
         ":sparse",
         ":stores",
+        ":successor_store",
         ":timeouts",
         ":torch_nccl",
         ":torch_network",
@@ -48,7 +50,9 @@ shoal_torch_library(
         "//base:failure",
         "//base:fork",
         "//base:status",
+        "//base:token",
         "//collectives:signature",
+        "//collectives/group:failure_detector",
         "//collectives/group:group_context",
         "//stream",
         "@absl",
@@ -111,11 +115,26 @@ shoal_torch_library(
 )
 
 shoal_torch_library(
+    name = "successor_store",
+    srcs = ["successor_store.cc"],
+    hdrs = ["successor_store.h"],
+    deps = [
+        ":errors",
+        "//base:status",
+        "//base:token",
+        "//base:unique_fd",
+        "//base:wire",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
     name = "stores",
     srcs = ["stores.cc"],
     hdrs = ["stores.h"],
     deps = [
         ":errors",
+        ":successor_store",
         "//base:deadline",
         "//base:status",
         "//rendezvous:file_store",

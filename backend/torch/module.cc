@@ -52,8 +52,8 @@ c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::St
                                                int rank, int size,
                                                std::chrono::milliseconds timeout,
                                                const std::vector<uint64_t>& global_ranks,
-                                               bool has_nccl,
-                                               c10d::Backend::Options* nccl_options) {
+                                               bool has_nccl, c10d::Backend::Options* nccl_options,
+                                               bool reconfigurable) {
   PassLazyViewsThrough();
   auto options = c10::make_intrusive<TorchBackend::OwnOptions>("shoal", timeout);
   options->global_ranks_in_group = global_ranks;
@@ -61,17 +61,17 @@ c10::intrusive_ptr<TorchBackend> CreateBackend(const c10::intrusive_ptr<c10d::St
   if (has_nccl) {
     nccl = PythonNccl(OptionsPtr::unsafe_reclaim_from_nonowning(nccl_options));
   }
-  return TorchBackend::Create(
-      {store, rank, size, std::move(options), std::move(nccl), /*as_gloo=*/false});
+  return TorchBackend::Create({store, rank, size, std::move(options), std::move(nccl),
+                               /*as_gloo=*/false, /*one_machine_only=*/false, reconfigurable});
 }
 
 c10::intrusive_ptr<TorchBackend> StandInForGloo(const c10::intrusive_ptr<c10d::Store>& store,
                                                 int rank, int size, c10d::Backend::Options* options,
-                                                bool one_machine_only) {
+                                                bool one_machine_only, bool reconfigurable) {
   PassLazyViewsThrough();
-  return TorchBackend::Create({store, rank, size,
-                               OptionsPtr::unsafe_reclaim_from_nonowning(options),
-                               /*nccl=*/nullptr, /*as_gloo=*/true, one_machine_only});
+  return TorchBackend::Create(
+      {store, rank, size, OptionsPtr::unsafe_reclaim_from_nonowning(options),
+       /*nccl=*/nullptr, /*as_gloo=*/true, one_machine_only, reconfigurable});
 }
 
 // What `isinstance` takes a backend for. Before 2.14, torch sets the timeouts of Gloo and NCCL
@@ -124,6 +124,9 @@ void BindBackend(py::module_& module) {
            })
       .def("__getattr__", &AttributeOfNccl)
       .def_property_readonly("stands_in_for_gloo", &TorchBackend::as_gloo)
+      .def_property_readonly("reconfigurable", &TorchBackend::reconfigurable)
+      .def_property_readonly("store", &TorchBackend::store)
+      .def("share_failure", &TorchBackend::ShareFailure, ReleasesGil())
       .def("_set_default_timeout", &TorchBackend::setTimeout, py::arg("timeout"), ReleasesGil())
       .def("set_description", &TorchBackend::SetDescription, ReleasesGil())
       .def("get_error", &TorchBackend::getError, ReleasesGil())

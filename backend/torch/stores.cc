@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "absl/strings/match.h"
 #include "backend/torch/errors.h"
+#include "backend/torch/successor_store.h"
 #include "base/deadline.h"
 #include "base/status.h"
 #include "rendezvous/threaded_store.h"
@@ -83,8 +83,7 @@ bool NeedsThread(c10::intrusive_ptr<c10d::Store> store) {
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     store = prefixed->getUnderlyingNonPrefixStore();
   }
-  return dynamic_cast<c10d::TCPStore*>(store.get()) != nullptr ||
-         dynamic_cast<c10d::FileStore*>(store.get()) != nullptr ||
+  return IsTcpStore(*store) || dynamic_cast<c10d::FileStore*>(store.get()) != nullptr ||
          dynamic_cast<TorchFileStore*>(store.get()) != nullptr;
 }
 

@@ -31,8 +31,14 @@ constinit std::atomic<bool> stands_in_for_gloo{false};
 
 c10::intrusive_ptr<TorchBackend> TorchBackend::Create(Setup setup) {
   NoteJoin();
-  Options& options = *setup.options;
-  options.timeout = SafeForTorch(options.timeout);
+  setup.options->timeout = SafeForTorch(setup.options->timeout);
+  std::shared_ptr<ProcessGroup> group = setup.reconfigurable ? Placeholder(setup) : Join(setup);
+  if (setup.as_gloo) stands_in_for_gloo = true;
+  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(setup));
+}
+
+std::shared_ptr<ProcessGroup> TorchBackend::Join(const Setup& setup) {
+  const Options& options = *setup.options;
   const std::vector<int> global_ranks(options.global_ranks_in_group.begin(),
                                       options.global_ranks_in_group.end());
   StoreFromTorch adapted(setup.store);
@@ -45,8 +51,7 @@ c10::intrusive_ptr<TorchBackend> TorchBackend::Create(Setup setup) {
   ThrowIfGroupError(joined.status());
   std::shared_ptr<ProcessGroup> group = *std::move(joined);
   LeaveAtExit(group);
-  if (setup.as_gloo) stands_in_for_gloo = true;
-  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(setup));
+  return group;
 }
 
 bool TorchBackend::IsOrWraps(c10d::Backend& backend) {
@@ -58,14 +63,20 @@ bool TorchBackend::IsOrWraps(c10d::Backend& backend) {
 }
 
 TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup)
-    : Backend(group->rank(), group->size()),
+    : Backend(setup.rank, setup.size),
       group_(std::move(group)),
       options_(std::move(setup.options)),
       nccl_(std::move(setup.nccl)),
       as_gloo_(setup.as_gloo),
-      origin_(std::make_shared<WorkOrigin>(WorkOrigin{rank_, group_})) {
+      store_(setup.store),
+      reconfigurable_(setup.reconfigurable) {
   init();
-  gpu_ = std::make_unique<GpuCalls>(*this, *group_, setup.store, nccl_, abort_hooks_);
+  Attach(setup.store);
+}
+
+void TorchBackend::Attach(const c10::intrusive_ptr<c10d::Store>& store) {
+  origin_ = std::make_shared<WorkOrigin>(WorkOrigin{rank_, group_});
+  gpu_ = std::make_unique<GpuCalls>(*this, *group_, store, nccl_, abort_hooks_);
 }
 
 TorchBackend::~TorchBackend() {
@@ -103,10 +114,19 @@ c10d::ErrorType TorchBackend::getError() {
 void TorchBackend::abort() {
   group_->Abort();
   if (!stamp_.inherited()) gpu_->Abort();
-  shutdown();
+  reconfigurable_ ? Leave() : shutdown();
 }
 
 void TorchBackend::shutdown() {
+  c10::intrusive_ptr<c10d::Store> released;
+  if (!stamp_.inherited()) {
+    const std::lock_guard lock(store_mutex_);
+    released = std::move(store_);
+  }
+  Leave();
+}
+
+void TorchBackend::Leave() {
   if (!stamp_.inherited()) gpu_->Shutdown();
   group_->Shutdown();
   RethrowInterrupt();

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <unordered_map>
@@ -20,6 +21,7 @@
 #include "backend/torch/torch_nccl.h"
 #include "backend/torch/torch_versions.h"
 #include "backend/torch/torch_work.h"
+#include "base/token.h"
 
 // From 2.14 the single-tensor collectives have new names, which forward to the old ones that are
 // overridden below. Only gather's is new. Options can be cloned from then on too.
@@ -56,6 +58,7 @@ class TorchBackend final : public c10d::Backend {
     std::shared_ptr<TorchNccl> nccl;      // Null if CUDA tensors must go through the host.
     bool as_gloo;                         // Whether to stand in for Gloo.
     bool one_machine_only = false;        // Whether to fail if the ranks are on several.
+    bool reconfigurable = false;          // Whether to join no group before `reconfigure`.
   };
 
   // Returns when all ranks have joined. Call it without the GIL.
@@ -67,7 +70,8 @@ class TorchBackend final : public c10d::Backend {
   TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup);
   ~TorchBackend() override;
 
-  void SetDescription(const std::string& text) { group_->SetDescription(text); }
+  void SetDescription(const std::string& text) { group_->SetDescription(description_ = text); }
+  bool reconfigurable() const { return reconfigurable_; }
   bool as_gloo() const { return as_gloo_; }
   std::vector<Traffic> traffic() const { return group_->traffic(); }
 
@@ -98,7 +102,10 @@ class TorchBackend final : public c10d::Backend {
   BackendPtr nccl() const;
   BackendPtr ConnectedNccl() const;
   BackendPtr NcclOnDemand();
-  void ServeCuda() { gpu_->ServeCuda(); }
+  void ServeCuda() {
+    serves_cuda_ = true;
+    gpu_->ServeCuda();
+  }
   void SetEstimating(bool estimating) { gpu_->SetEstimating(estimating); }
   // The NCCL backend from which the next eager connection splits, as the other ranks expect.
   void SetSplitSource(BackendPtr parent) { split_from_ = std::move(parent); }
@@ -106,6 +113,25 @@ class TorchBackend final : public c10d::Backend {
   // These are in torch_features.cc.
   void eagerConnectSingleDevice(at::Device device) override;
   void setGroupUid(const std::string& name) override;
+
+  // These are in torch_membership.cc. `ranks` are ranks within the group.
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<Backend> shrink(const std::vector<int64_t>& ranks, int flags,
+                                     const c10::intrusive_ptr<Options>& options) override;
+  c10::intrusive_ptr<c10d::Store> store();
+
+  // For the default group, before it shrinks: if one of `others` has failed for the `excluded`
+  // ranks, or `flags` say to abort, all of them fail alike. That ends every wait for this rank.
+  void ShareFailure(const std::vector<TorchBackend*>& others, const std::vector<int>& excluded,
+                    int flags);
+
+#if SHOAL_TORCH_FROM_2_14
+  // As with torch's own backends, no other thread may use this one during `reconfigure`.
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override;
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
+
   // DDP's and FSDP2's buffers, when they are asked to take them from the backend.
   bool supportsTensorAlloc(c10::DeviceIndex index) override;
   at::Tensor allocateTensor(int64_t size, at::TensorOptions options) override;
@@ -185,6 +211,17 @@ class TorchBackend final : public c10d::Backend {
   void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_all_ranks) override;
 
  private:
+  static std::shared_ptr<ProcessGroup> Join(const Setup& setup);
+
+  // A group of this rank alone, whose calls fail and say that it awaits `reconfigure`.
+  static std::shared_ptr<ProcessGroup> Placeholder(const Setup& setup);
+
+  // Makes the members that depend on `group_`.
+  void Attach(const c10::intrusive_ptr<c10d::Store>& store);
+
+  // Leaves the group, and keeps the store.
+  void Leave();
+
   // Runs `body(operands, inputs, outputs)` as a batch: now, or later if `options` say so. `body`
   // must own all else that it uses, and no tensor. `forward(backend)` makes the call of NCCL
   // instead.
@@ -214,12 +251,12 @@ class TorchBackend final : public c10d::Backend {
   // These two must come first. For any group that has Gloo's type, DDP's logger casts the backend
   // to ProcessGroupGloo, unchecked, and reads `options_->threads`. So `options_` lies where Gloo's
   // does, and is Gloo's options or OwnOptions. test_compatibility.py checks what the logger reads.
-  const std::shared_ptr<ProcessGroup> group_;
+  std::shared_ptr<ProcessGroup> group_;
   const c10::intrusive_ptr<Options> options_;
 
   const std::shared_ptr<TorchNccl> nccl_;
   const bool as_gloo_;
-  const std::shared_ptr<const WorkOrigin> origin_;
+  std::shared_ptr<const WorkOrigin> origin_;
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::unique_ptr<GpuCalls> gpu_;
   BackendPtr split_from_;
@@ -232,6 +269,14 @@ class TorchBackend final : public c10d::Backend {
   // Before 2.15, torch asks for one split once for each of the group's devices, with one store.
   c10::weak_intrusive_ptr<c10d::Store> last_split_store_{c10::intrusive_ptr<c10d::Store>()};
   c10::weak_intrusive_ptr<Backend> last_split_{BackendPtr()};
+
+  std::string description_;
+  std::mutex store_mutex_;
+  c10::intrusive_ptr<c10d::Store> store_;  // Null once shut down.
+  const bool reconfigurable_;
+  bool serves_cuda_ = false;
+  const Token identity_ = Token::Random();  // In its reconfigure handle.
+  std::set<int64_t> used_uuids_;
 };
 
 }  // namespace shoal::torch_adapter

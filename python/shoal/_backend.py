@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from shoal import _compatibility, _nccl
+from shoal import _compatibility, _nccl, _shrink
 from shoal._extension import _C
 
 NAME = "shoal"
@@ -23,6 +23,7 @@ def register() -> None:
     capabilities: dict[str, Any] = dist.Backend.backend_capability
     capabilities[NAME] = _Devices()
     _compatibility.install()
+    _shrink.install()
 
 
 class _Devices(Sequence[str]):
@@ -65,6 +66,7 @@ def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
         group.global_ranks_in_group,
         has_nccl,
         _nccl.copy_options(options) if _nccl.is_options(options) else None,
+        getattr(group, "enable_reconfigure", False),
     )
     # Before 2.14, torch does not tell a plug-in what the ranks outside the group have split.
     parent = getattr(group, "split_from", None) or sys._getframe(1).f_locals.get("split_from")

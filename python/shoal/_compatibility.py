@@ -130,6 +130,11 @@ def _set_backend_type(group: Any) -> None:
     # DDP casts whatever has Gloo's type to Gloo's class, which crashes on torch's debug wrapper.
     wrapped = any(hasattr(group._get_backend(device), "wrapped_pg") for device in ours)
     name = group._get_backend_name()
+    if any(getattr(backend_of(group, device), "reconfigurable", False) for device in ours):
+        # Torch keeps the old type too, and refuses to reconfigure a group that has two.
+        if name == "undefined":
+            group._set_default_backend(types.CUSTOM if named else types.GLOO)
+        return
     if not named and name == "undefined" and devices and list(dist.Backend._plugins) == ["SHOAL"]:
         # Before 2.14, any plug-in takes the type away from groups such as "cpu:gloo".
         group._set_default_backend(types.GLOO)

@@ -24,7 +24,7 @@ def stand_in(
     options_type = gloo._Options
     if isinstance(timeout, options_type):
         options = timeout
-    if unknown or enable_reconfigure or rank is None or size is None:
+    if unknown or rank is None or size is None:
         return None
     if options is not None and not isinstance(options, options_type):
         return None
@@ -34,8 +34,13 @@ def stand_in(
         options.global_ranks_in_group = _global_ranks_of_new_group(size)
     # Between machines, only Gloo itself can use devices that the program has chosen.
     one_machine_only = bool(options._devices)
+    reconfigurable = enable_reconfigure or getattr(options, "enable_reconfigure", False)
+    if one_machine_only and reconfigurable:
+        return None
     try:
-        backend = _C.Backend.stand_in_for_gloo(store, rank, size, options, one_machine_only)
+        backend = _C.Backend.stand_in_for_gloo(
+            store, rank, size, options, one_machine_only, reconfigurable
+        )
     except dist.DistBackendError as error:
         # A join fails on every rank, but not with the same error on each.
         if one_machine_only and getattr(error, "kind", None) != "timeout":

@@ -99,6 +99,9 @@ class Hosts:
         """Drops all that `host` sends or is sent, and tells nobody."""
         _ip(self._switch, f"link set port{host}-0 nomaster")
 
+    def plug(self, host):
+        _ip(self._switch, f"link set port{host}-0 master switch")
+
 
 def bytes_sent(interface=0):
     """By an interface of the host that this process has entered."""

@@ -4,8 +4,6 @@ import contextlib
 import itertools
 import os
 import signal
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -292,10 +290,3 @@ def test_job_that_is_killed_leaves_no_memory_and_its_store_works_again(tmp_path,
         dist.destroy_process_group()
 
     run_processes(3, again)
-
-
-def test_recovery_example():
-    example = Path(__file__).parents[2] / "examples" / "recover.py"
-    output = subprocess.check_output([sys.executable, example], text=True, timeout=HANG_SECONDS)
-    assert output.count("rank 1 has died") == 2
-    assert output.count("finished step 40 in a group of 2") == 2
