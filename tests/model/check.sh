@@ -35,3 +35,12 @@ for fault in NO_PROBE NO_WAY_BACK NO_CONFIRMATION; do
   check $fault -O0 "pan:1: invalid end state"
 done
 check DATA_WITHOUT_ACCEPT -O0 "assertion violated accepted"
+
+model=$models/shrink.pml
+check ONE_MACHINE -O0 "errors: 0"
+check THREE_MACHINES -O0 "errors: 0"
+check NO_CLAIM -O0 "assertion violated"
+check NO_QUORUM -O0 "assertion violated" THREE_MACHINES
+for fault in HEAR_THE_GONE DROP_EARLY; do
+  check $fault -O0 "errors: 1"
+done
