@@ -86,7 +86,8 @@ model: model-tools
 	tests/model/check.sh
 
 soak: test-tools
-	SOAK_SEED=$(or $(SEED),1) SOAK_ROUNDS=$(or $(ROUNDS),600) tools/bazel.sh run //tests/cc/backend:soak_test
+	SOAK_SEED=$(or $(SEED),1) SOAK_ROUNDS=$(or $(ROUNDS),600) SOAK_KILLS=$(or $(KILLS),10000) \
+	  tools/bazel.sh run //tests/cc/backend:soak_test
 
 bench: test-tools package
 	tools/bazel.sh build //benchmarks:all

@@ -1,24 +1,33 @@
 // Groups of random sizes make random calls, on one machine or several, until a rank is killed or
 // cut off at a random moment. Every result and every error is checked. A round's seed fixes all
 // that its ranks do, though not how the kernel schedules them. SOAK_SEED is the first round's seed,
-// and SOAK_ROUNDS their number.
+// and SOAK_ROUNDS their number. In a second test the survivors shrink the group and go on, while
+// more ranks are killed. SOAK_KILLS is the least number of kills in that one.
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <ctime>
+#include <filesystem>
+#include <fstream>
 #include <list>
 #include <numeric>
 #include <optional>
+#include <set>
+#include <string>
 #include <thread>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/gloo/gloo_network.h"
 #include "collectives/signature.h"
+#include "ipc/endpoint.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/groups.h"
 #include "tests/cc/memory_network.h"
@@ -85,6 +94,7 @@ struct Round {
   std::optional<int> victim;
   bool cut = false;  // Whether the last rank is cut off instead.
   Placing placing;
+  std::vector<int> doomed;  // In a group that shrinks: all who will be killed, by global rank.
 };
 
 void DieAfter(uint32_t nanoseconds) {
@@ -190,6 +200,10 @@ class Soaker {
     if (status.ok()) return true;
     if (round_.cut) {
       EXPECT_THAT(status, FailsWith("timed out (the timeout is 20ms)"));
+    } else if (!round_.doomed.empty()) {
+      const Failure failure = Failure::Of(status).value_or(Failure());
+      EXPECT_EQ(failure.kind, Failure::Kind::kDied) << status;
+      EXPECT_THAT(failure.ranks, ::testing::IsSubsetOf(round_.doomed));
     } else {
       EXPECT_THAT(status, IsFailure(Failure::Kind::kDied, {round_.victim.value_or(-1)}));
     }
@@ -218,11 +232,15 @@ uint64_t Setting(const char* name, uint64_t otherwise) {
   return text == nullptr ? otherwise : std::strtoull(text, nullptr, 10);
 }
 
+// In memory that forked ranks share.
+template <typename T>
+T& MakeShared() {
+  return *new (mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0))
+      T();
+}
+
 TEST(Soak, EveryResultIsRightAndEveryDeathIsNamed) {
-  void* memory =
-      mmap(nullptr, sizeof(Totals), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  ASSERT_NE(memory, MAP_FAILED);
-  Totals& totals = *new (memory) Totals();
+  auto& totals = MakeShared<Totals>();
   const uint64_t first = Setting("SOAK_SEED", 1);
   const uint64_t rounds = Setting("SOAK_ROUNDS", 20);
   uint64_t kills = 0;
@@ -242,6 +260,132 @@ TEST(Soak, EveryResultIsRightAndEveryDeathIsNamed) {
                          cuts, " cuts")
                 .c_str());
 }
+
+#ifndef __SANITIZE_THREAD__
+
+// What a rank must give back once it has destroyed its groups. The allocator keeps its own.
+struct Holdings {
+  static Holdings OfThisProcess() {
+    using Listing = std::filesystem::directory_iterator;
+    const auto cached = [](const std::string& name) {
+      return absl::StrContains(name, "shoal-tensors");
+    };
+    Holdings holdings;
+    for (const auto& entry : Listing("/proc/self/task")) {
+      std::string name;
+      std::ifstream(entry.path() / "comm") >> name;
+      holdings.threads += name != "shoal-allocator";
+    }
+    for (const auto& entry : Listing("/proc/self/fd")) {
+      std::error_code closed;
+      holdings.descriptors += !cached(std::filesystem::read_symlink(entry, closed));
+    }
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) {
+      holdings.mappings += absl::StrContains(line, "memfd:") && !cached(line);
+    }
+    return holdings;
+  }
+
+  bool operator==(const Holdings&) const = default;
+
+  int64_t descriptors = 0;
+  int64_t threads = 0;
+  int64_t mappings = 0;
+};
+
+// One rank's life in a group that shrinks until all of the doomed are dead. Returns a digest of the
+// groups that it was in.
+uint64_t SurviveKills(std::unique_ptr<ProcessGroup> group, Round round, Totals& totals) {
+  const int own = group->rank();
+  Dice dice(round.seed * 64 + own);
+  uint64_t history = 0;
+  while (true) {
+    const std::vector<int> members = group->global_ranks();
+    for (const int member : members) history = MixBits(history + member + 1);
+    const auto next = std::ranges::find_first_of(round.doomed, members);
+    round.victim.reset();
+    if (next != round.doomed.end())
+      round.victim = std::ranges::find(members, *next) - members.begin();
+    round.seed = MixBits(round.seed);
+    round.bursts = 1 + round.seed % 4;
+    Soaker(*group, round).Run(totals);
+    if (!round.victim) return history;
+
+    // So that it dies at any point of the shrink, or soon after.
+    if (std::ranges::count(round.doomed, own) > 0 && dice.OneIn(3)) {
+      DieAfter(dice.Below(1U << (19 + dice.Below(7))));
+    }
+    const Failure failure = Failure::Of(group->failure()).value_or(Failure());
+    auto successor = group->Shrink(failure.ranks);
+    // The kernel can mark a killed rank as dead a moment before its last thread stops.
+    if (!successor.ok() && std::ranges::count(round.doomed, own) > 0) {
+      std::this_thread::sleep_for(std::chrono::seconds(1));
+    }
+    EXPECT_OK(successor);
+    if (!successor.ok()) return 0;
+    group = *std::move(successor);
+  }
+}
+
+TEST(Soak, SurvivorsAgreeAndGoOn) {
+  constexpr int kMostRanks = 8;
+  auto& totals = MakeShared<Totals>();
+  auto& histories = MakeShared<std::array<uint64_t, kMostRanks>>();
+  const uint64_t first = Setting("SOAK_SEED", 1);
+  const uint64_t least_kills = Setting("SOAK_KILLS", 40);
+  uint64_t seed = first;
+  uint64_t kills = 0;
+  uint64_t kills_across_machines = 0;
+  for (; kills < least_kills; ++seed) {
+    Dice dice(~seed);
+    Round round(seed);
+    round.cut = false;
+    round.size = 3 + static_cast<int>(dice.Below(kMostRanks - 2));
+    round.placing = Placing::OneMachine(round.size);
+    const bool several = seed % 4 == 0;
+    if (several) {
+      auto& machines = round.placing.overrides.machines;
+      machines[0].resize(1 + dice.Below(round.size - 1));
+      for (int rank = machines[0].size(); rank < round.size; ++rank) machines.push_back({rank});
+      round.placing.network = ConnectGloo;
+    }
+    std::vector<int> survivors(round.size);
+    std::iota(survivors.begin(), survivors.end(), 0);
+    while (survivors.size() > 2) {
+      const auto victim = survivors.begin() + dice.Below(survivors.size());
+      round.doomed.push_back(*victim);
+      survivors.erase(victim);
+    }
+
+    const auto run = [&, path = FreshPath()](int rank) {
+      ASSERT_OK(ipc::OwnAddress());  // The endpoint stays.
+      const Holdings before = Holdings::OfThisProcess();
+      std::unique_ptr<ProcessGroup> group = JoinGroup(path, rank, round.placing);
+      ASSERT_NE(group, nullptr);
+      histories[rank] = SurviveKills(std::move(group), round, totals);
+      // A Gloo that was connecting to a rank that died keeps a thread and sockets until its
+      // timeout.
+      if (several) EXPECT_EQ(Holdings::OfThisProcess().mappings, before.mappings);
+      const Deadline deadline = Deadline::After(kTestTimeout);
+      while (!several && Holdings::OfThisProcess() != before) {  // A joined thread ends slowly.
+        ASSERT_FALSE(deadline.Expired()) << "a descriptor, a thread or memory has leaked";
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    };
+    RunProcesses(round.size, run, {round.doomed.begin(), round.doomed.end()});
+    EXPECT_EQ(histories[survivors[0]], histories[survivors[1]]);
+    ASSERT_FALSE(HasFailure()) << "Repeat it with: make soak SEED=" << seed << " ROUNDS=0 KILLS=1";
+    kills += round.doomed.size();
+    kills_across_machines += several ? round.doomed.size() : 0;
+  }
+  std::puts(absl::StrCat(seed - first, " shrinking groups from seed ", first, ": ", kills,
+                         " kills (", kills_across_machines, " on several machines), ",
+                         totals.collectives.load(), " collectives")
+                .c_str());
+}
+
+#endif
 
 }  // namespace
 }  // namespace shoal::testing
