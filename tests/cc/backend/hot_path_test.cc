@@ -50,21 +50,20 @@ TEST(HotPath, BlockingCallAllocatesNothing) {
 volatile sig_atomic_t system_calls = 0;
 
 // From now on this thread's system calls are counted, and do nothing. sched_yield is let through,
-// as ranks that outnumber the cores are meant to call it. So are the calls by which a wait that has
-// become long checks its peers and allocates, since the process can't survive their failure.
+// as ranks that outnumber the cores are meant to call it.
 void CountSystemCalls() {
   struct sigaction action = {};
   action.sa_handler = [](int) { system_calls = system_calls + 1; };
   ASSERT_EQ(sigaction(SIGSYS, &action, nullptr), 0);
-  std::vector<sock_filter> filter = {
-      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
-  for (const uint32_t allowed : {SYS_exit_group, SYS_rt_sigreturn, SYS_sched_yield, SYS_fcntl,
-                                 SYS_brk, SYS_mmap, SYS_munmap, SYS_mprotect, SYS_madvise}) {
-    filter.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, allowed, 0, 1));
-    filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
-  }
-  filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP));
-  const sock_fprog program = {static_cast<uint16_t>(filter.size()), filter.data()};
+  std::array<sock_filter, 6> filter = {{
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_exit_group, 3, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_rt_sigreturn, 2, 0),
+      BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_sched_yield, 1, 0),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_TRAP),
+      BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+  }};
+  const sock_fprog program = {filter.size(), filter.data()};
   ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
   ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
@@ -72,8 +71,7 @@ void CountSystemCalls() {
 // A peer that is descheduled makes a rank sleep. So each call is made until both have kept up.
 TEST(HotPath, BlockingCallMakesNoSystemCallWhilePeersKeepUp) {
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
-  GTEST_SKIP()
-      << "this measures the optimised build, and a sanitizer makes system calls of its own";
+  GTEST_SKIP() << "instrumented ranks are too slow to keep up; the optimised build runs this";
 #endif
   RunProcesses(2, [path = FreshPath()](int rank) {
     const auto group = JoinGroup(path, rank, 2);
