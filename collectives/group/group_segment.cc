@@ -21,6 +21,15 @@ struct ProcessName {
   Token token = Token::Random();
 };
 
+bool HasDied([[maybe_unused]] RankHeader& header) {
+#ifdef __GLIBC__
+  // Only the futex word is read, as a rank never writes to a peer's header.
+  return (std::atomic_ref(header.exit_notice.__data.__lock).load() & FUTEX_OWNER_DIED) != 0;
+#else
+  return false;
+#endif
+}
+
 // A memory as the machine's first rank makes it. Empty on the others.
 struct Founding {
   absl::Status Offer(absl::StatusOr<std::shared_ptr<ipc::SharedMemory>> made) {
@@ -133,12 +142,11 @@ absl::Status GroupSegment::Reserve(size_t offset, size_t size) const {
 
 bool GroupSegment::Alive(int rank) const {
   if (header(rank).process == own_header().process) return true;
-#ifdef __GLIBC__
-  // Only the futex word is read, as a rank never writes to a peer's header.
-  const int word = std::atomic_ref(header(rank).exit_notice.__data.__lock).load();
-  if ((word & FUTEX_OWNER_DIED) != 0) return false;
-#endif
-  return memory_->HeldByAnotherProcess(rank);
+  return !HasDied(header(rank)) && memory_->HeldByAnotherProcess(rank);
+}
+
+bool GroupSegment::KnownToBeGone(int rank) const {
+  return header(rank).left.load(std::memory_order_relaxed) != 0 || HasDied(header(rank));
 }
 
 // Where a sandbox has no robust futexes, the record lock is enough.

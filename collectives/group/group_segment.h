@@ -68,8 +68,13 @@ class GroupSegment {
   // Backs a range with pages: see ipc::SharedMemory::Reserve.
   absl::Status Reserve(size_t offset, size_t size) const;
 
-  // Whether the process of `rank` still holds this memory. Costs a system call.
+  // Whether the process of `rank` still holds this memory. It costs a system call, so a rank that
+  // waits asks about this many ranks at a time, and takes the others in turn.
+  static constexpr int kRanksPerCheck = 16;
   bool Alive(int rank) const;
+
+  // Whether it has left, or its ExitNotice says that it has died. Costs no system call.
+  bool KnownToBeGone(int rank) const;
 
  private:
   GroupSegment(int rank, RankNames names, CoreShare cores,

@@ -470,9 +470,18 @@ Deadline MessageMatcher::Check() {
 }
 
 absl::Status MessageMatcher::CheckPeers() {
+  const Topology& topology = context_.topology();
+  const int first = std::exchange(first_to_check_, 0);
   int left = 0;
-  for (int rank = 0; rank < context_.size() && !ended_; ++rank) {
+  int asked = 0;
+  for (int turn = 0; turn < context_.size() && !ended_; ++turn) {
+    const int rank = (first + turn) % context_.size();
     if (peers_[rank].pending == 0 && any_source_ == 0) continue;
+    if (topology.IsNeighbour(rank) && !segment_.KnownToBeGone(topology.IndexOf(rank)) &&
+        asked++ >= shm::GroupSegment::kRanksPerCheck) {
+      if (asked == shm::GroupSegment::kRanksPerCheck + 1) first_to_check_ = rank;
+      continue;
+    }
     const Presence presence = context_.detector().PresenceOf(rank);
     if (presence == Presence::kHere) continue;
     // What it wrote before it went still counts, and may have made room for a small send.

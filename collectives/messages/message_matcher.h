@@ -188,6 +188,7 @@ class MessageMatcher {
   size_t any_source_ = 0;
   size_t chores_ = 0;  // Replies that have no room, and messages on their way to the heap.
   size_t unaccepted_ = 0;
+  int first_to_check_ = 0;  // The first peer that CheckPeers last left out.
   bool probe_due_ = false;
   bool ended_ = false;
 };

@@ -10,12 +10,6 @@
 #include "collectives/group/long_wait.h"
 
 namespace shoal::shm {
-namespace {
-
-// Bounds the system calls of one check. Sleepers start from different ranks and go round.
-constexpr int kRanksPerCheck = 16;
-
-}  // namespace
 
 absl::Status Lockstep::Advance(Duration timeout) {
   Slot& slot = next();
@@ -96,7 +90,7 @@ std::vector<int> Lockstep::LateRanks() const {
 }
 
 absl::Status Lockstep::CheckPeers() {
-  for (int i = 0; i < std::min(segment_.size(), kRanksPerCheck); ++i) {
+  for (int i = 0; i < std::min(segment_.size(), GroupSegment::kRanksPerCheck); ++i) {
     last_watched_ = (last_watched_ + 1) % segment_.size();
     SHOAL_RETURN_IF_ERROR(context_.CheckPresence(context_.topology().neighbours()[last_watched_]));
   }
