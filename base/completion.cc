@@ -9,19 +9,28 @@
 namespace shoal {
 
 void Completion::Finish(absl::Status status) {
-  const std::lock_guard lock(mutex_);
   status_ = std::move(status);
-  done_.store(true, std::memory_order_release);
+  State unwatched = State::kPending;
+  if (state_.compare_exchange_strong(unwatched, State::kDone)) return;
+  const std::lock_guard lock(mutex_);
+  state_.store(State::kDone, std::memory_order_release);
   finished_.notify_all();
   for (const std::function<void()>& hook : hooks_) hook();
   hooks_.clear();
+}
+
+std::unique_lock<std::mutex> Completion::Watch() {
+  std::unique_lock lock(mutex_);
+  State unwatched = State::kPending;
+  state_.compare_exchange_strong(unwatched, State::kWatched);
+  return lock;
 }
 
 absl::Status Completion::Await(Deadline deadline) {
   while (!done()) {
     if (deadline.Expired()) return absl::DeadlineExceededError("the wait timed out");
     {
-      std::unique_lock lock(mutex_);
+      std::unique_lock lock = Watch();
       const Duration limit = std::min(kWatchInterval, deadline.Remaining());
       if (finished_.wait_for(lock, limit, [this] { return done(); })) break;
     }
@@ -31,12 +40,12 @@ absl::Status Completion::Await(Deadline deadline) {
 }
 
 void Completion::AwaitUninterruptibly() {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock = Watch();
   finished_.wait(lock, [this] { return done(); });
 }
 
 void Completion::Then(std::function<void()> hook) {
-  const std::lock_guard lock(mutex_);
+  const std::unique_lock lock = Watch();
   if (done()) {
     hook();
   } else {

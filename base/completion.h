@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdint>
 #include <functional>
 #include <mutex>
 #include <vector>
@@ -19,7 +20,7 @@ class Completion {
   // Runs none of a user's code, so it may be called under a lock.
   void Finish(absl::Status status);
 
-  bool done() const { return done_.load(std::memory_order_acquire); }
+  bool done() const { return state_.load(std::memory_order_acquire) == State::kDone; }
 
   // Valid once done.
   const absl::Status& status() const { return status_; }
@@ -35,9 +36,14 @@ class Completion {
   void Then(std::function<void()> hook);
 
  private:
+  // Finish takes the mutex only if somebody has slept or left a hook.
+  enum class State : uint8_t { kPending, kWatched, kDone };
+
+  [[nodiscard]] std::unique_lock<std::mutex> Watch();
+
   std::mutex mutex_;
   std::condition_variable finished_;
-  std::atomic<bool> done_{false};
+  std::atomic<State> state_{State::kPending};
   absl::Status status_;
   std::vector<std::function<void()>> hooks_;
 };

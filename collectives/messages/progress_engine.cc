@@ -120,7 +120,8 @@ Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Dura
       backoff.Reset();
     }
     bool patient = moved || backoff.Pause(local ? topology.IndexOf(peer) : -1);
-    if (polls % 16 == 0) {  // The clock is too slow to read at every poll.
+    // The clock is too slow to read at every poll, or while an answer is due at any moment.
+    if (unlocks && polls % 16 == 0) {
       if (!deadline) deadline = Deadline::After(limit);
       patient &= !deadline->Expired();
     }
