@@ -1,0 +1,306 @@
+"""Groups that span hosts: deaths, disagreements, cut links and failed joins."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from faults import Flags, wait_until
+from hosts import Hosts
+from placements import (
+    INTERLEAVED,
+    ONE_ALONE,
+    run_across,
+    values,
+)
+from ranks import join, run_processes
+
+import shoal
+
+
+def meet(flags):
+    """A barrier that every rank has left on return. A failure that follows can't end it on any."""
+    dist.barrier()
+    flags.set(dist.get_rank())
+    flags.wait(*range(dist.get_world_size()))
+
+
+@pytest.mark.parametrize("count", [5, 900_001])
+def test_disagreement_shows_every_call_and_writes_nothing(count):
+    def body(rank, _hosts):
+        x = torch.ones(count + (INTERLEAVED[rank] == 1))
+        with pytest.raises(dist.DistBackendError) as error:
+            dist.all_reduce(x)
+        assert f"rank 0, rank 2, rank 4: all_reduce({count} x" in str(error.value)
+        assert f"rank 1, rank 3: all_reduce({count + 1} x" in str(error.value)
+        assert (x == 1).all()
+
+    run_across(INTERLEAVED, body)
+
+
+@pytest.mark.parametrize("victim", [1, 4, 3], ids=["leader", "follower", "alone"])
+@pytest.mark.parametrize("doing", ["between calls", "in a call", "awaited by recv"])
+def test_a_death_is_named_on_every_host(victim, doing, tmp_path):
+    flags = Flags()
+    death = tmp_path / "death"
+
+    def die(*_):
+        death.write_text(str(time.monotonic()))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def body(rank, _hosts):
+        x = torch.zeros(2 << 20)
+        meet(flags)
+        if rank == victim:
+            time.sleep(0.1)
+            if doing != "in a call":
+                die()
+            threading.Timer(0.1, die).start()
+        with pytest.raises(dist.DistBackendError, match=f"rank {victim} has died"):
+            while True:
+                dist.recv(x, victim) if doing == "awaited by recv" else dist.all_reduce(x)
+        assert time.monotonic() - float(death.read_text()) < 2
+
+    run_across(ONE_ALONE, body, killed={victim})
+
+
+def test_a_forked_worker_does_not_hide_a_death(tmp_path):
+    flags = Flags()
+
+    def body(rank, _hosts):
+        meet(flags)
+        if rank == 1:
+            if os.fork() != 0:
+                os.kill(os.getpid(), signal.SIGKILL)
+            give_up = time.monotonic() + 20
+            while not (tmp_path / "heard").exists() and time.monotonic() < give_up:
+                time.sleep(0.01)
+            os._exit(0)
+        start = time.monotonic()
+        with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+            dist.barrier()
+        (tmp_path / "heard").touch()
+        assert time.monotonic() - start < 10
+
+    run_across((0, 1), body, killed={1})
+
+
+def test_a_child_program_does_not_hide_a_death(tmp_path):
+    flags = Flags()
+
+    def body(rank, _hosts):
+        meet(flags)
+        if rank == 1:
+            os.system("sleep 9 >/dev/null 2>&1 &")
+            (tmp_path / "death").write_text(str(time.monotonic()))
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+            dist.all_reduce(torch.ones(1 << 20))
+        assert time.monotonic() - float((tmp_path / "death").read_text()) < 5
+
+    run_across((0, 1), body, killed={1})
+
+
+def test_sockets_that_open_during_the_join_stay_open_in_a_child(tmp_path):
+    def connect(server, opened, joined):
+        while not joined.is_set() and len(opened) < 400:
+            opened += [socket.create_connection(server.getsockname()), server.accept()[0]]
+            for end in opened[-2:]:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                end.setblocking(False)
+            time.sleep(0.002)
+
+    with Hosts(2) as hosts:
+
+        def body(rank):
+            hosts.enter(rank)
+            opened, joined = [], threading.Event()
+            with socket.create_server(("127.0.0.1", 0)) as server:
+                thread = threading.Thread(target=connect, args=(server, opened, joined))
+                thread.start()
+                join(tmp_path / "store", rank, 2)
+                joined.set()
+                thread.join()
+            run_processes(1, lambda _: [end.getsockname() for end in opened])
+            dist.barrier()
+
+        run_processes(2, body)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_while_gloo_connects_is_named(victim, tmp_path):
+    class Fatal(dist.Store):
+        """Kills its process once it has published its address for Gloo."""
+
+        def __init__(self, store, fatal):
+            super().__init__()
+            self._store, self._fatal = store, fatal
+
+        def get(self, key):
+            return self._store.get(key)
+
+        def check(self, keys):
+            return self._store.check(keys)
+
+        def set(self, key, value):
+            self._store.set(key, value)
+            if self._fatal and "/network/0/" in key:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    with Hosts(2) as hosts:
+
+        def body(rank):
+            hosts.enter(rank)
+            store = Fatal(shoal.FileStore(tmp_path / "store", 2), rank == victim)
+            start = time.monotonic()
+            with pytest.raises(dist.DistBackendError, match=f"rank {victim} (has )?died"):
+                dist.init_process_group("shoal", store=store, rank=rank, world_size=2)
+            assert time.monotonic() - start < 20
+
+        run_processes(2, body, killed={victim})
+
+
+@pytest.mark.parametrize("ending", ["destroy", "abort"])
+def test_gloo_closes_with_the_group(ending, tmp_path):
+    flags = Flags()
+
+    def gloo_threads():
+        names = ""
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):
+                names += (task / "comm").read_text()
+        return names.count("gloo")
+
+    def body(rank):
+        os.environ.update(SHOAL_ROUTE="gloo", GLOO_SOCKET_IFNAME="lo", TORCH_GLOO_LAZY_INIT="1")
+        join(tmp_path / "store", rank, 2)
+        dist.all_reduce(x := torch.ones(4 << 20))
+        assert gloo_threads() > 0
+        meet(flags)
+        if ending == "destroy":
+            dist.destroy_process_group()
+        else:
+            if rank == 0:
+                threading.Timer(0.05, dist.group.WORLD.abort).start()
+            with pytest.raises(dist.DistBackendError):
+                while True:
+                    dist.all_reduce(x)
+        wait_until(lambda: gloo_threads() == 0)
+
+    run_processes(2, body)
+
+
+def test_a_death_is_heard_while_a_neighbour_is_still_busy(tmp_path):
+    flags = Flags()
+
+    def body(rank, _hosts):
+        meet(flags)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        while rank == 0 and not (tmp_path / "heard").exists():
+            time.sleep(0.01)
+        with pytest.raises(dist.DistBackendError, match="rank 1 has died"):
+            dist.barrier()
+        (tmp_path / "heard").touch()
+
+    run_across((0, 1, 0), body, killed={1})
+
+
+@pytest.mark.parametrize("call", ["reduce", "broadcast", "gather", "send"])
+def test_a_rank_that_has_finished_may_vanish(call):
+    def body(rank, _hosts):
+        x = values(rank, 900_001)
+        if call == "reduce":
+            dist.reduce(x, 4)
+        elif call == "broadcast":
+            dist.broadcast(x, 3)
+        elif call == "gather":
+            dist.gather(x, [torch.empty_like(x) for _ in range(5)] if rank == 4 else None, 4)
+        elif rank != 4:
+            dist.send(x, 4)
+        else:
+            time.sleep(1)
+            for source in range(4):
+                dist.recv(x, source)
+                assert torch.equal(x, values(source, 900_001))
+        os._exit(0)
+
+    run_across(ONE_ALONE, body)
+
+
+def test_a_cut_link_times_out_and_names_the_other_hosts_ranks(tmp_path):
+    def body(rank, hosts):
+        dist.barrier()
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        (tmp_path / str(rank)).touch()
+        while len(list(tmp_path.glob("?"))) < len(INTERLEAVED):
+            time.sleep(0.01)
+        if hosts.separate:
+            hosts.unplug(1)
+        elif INTERLEAVED[rank] == 1:  # Loopback can't be cut, but a host can fall silent.
+            while not (tmp_path / "timed out").exists():
+                time.sleep(0.01)
+            return
+        others = "rank 0, rank 2, rank 4" if INTERLEAVED[rank] == 1 else "rank 1, rank 3"
+        with pytest.raises(dist.DistBackendError, match=f"timed out.*{others}"):
+            dist.all_reduce(torch.ones(1 << 20))
+        (tmp_path / "timed out").touch()
+
+    run_across(INTERLEAVED, body)
+
+
+def test_ctrl_c_ends_a_wait_on_the_network(tmp_path):
+    def body(rank, _hosts):
+        if rank == 1:
+            while not (tmp_path / "interrupted").exists():
+                time.sleep(0.01)
+            with pytest.raises(dist.DistBackendError, match="rank 0"):
+                dist.barrier()  # Rank 0 did reach this one, so it may pass.
+                dist.barrier()
+            return
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            dist.barrier()
+        (tmp_path / "interrupted").touch()
+
+    run_across((0, 1), body)
+
+
+def test_a_wrong_interface_on_one_rank_fails_all(tmp_path):
+    with Hosts(2) as hosts:
+
+        def body(rank):
+            hosts.enter(rank % 2)
+            if rank == 2:
+                os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
+            with pytest.raises(dist.DistBackendError, match=r"(?s)rank 2.*absent0.*IFNAME"):
+                join(tmp_path / "store", rank, 3)
+
+        run_processes(3, body)
+
+
+@pytest.mark.parametrize("count", [8, 900_000])
+@pytest.mark.parametrize("operation", ["all_reduce", "all_to_all"])
+def test_shared_outputs_that_overlap_fail_every_host_and_change_nothing(operation, count):
+    flags = Flags()
+
+    def body(rank, _):
+        both = shoal.shared_tensor(2 * count).fill_(1)
+        meet(flags)
+        with pytest.raises(dist.DistBackendError, match="would overlap"):
+            if operation == "all_reduce":
+                dist.all_reduce(both[count // 2 * (rank == 1) :][:count])
+            else:
+                output = both[:count] if rank < 2 else torch.ones(count)
+                dist.all_to_all_single(output, torch.zeros(count))
+        assert both.eq(1).all()
+
+    run_across((0, 0, 1, 1), body)
