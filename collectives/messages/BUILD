@@ -29,6 +29,7 @@ shoal_library(
     name = "message_matcher",
     srcs = [
         "message_matcher.cc",
+        "pending_transfers.cc",
         "send_cycles.cc",
     ],
     hdrs = ["message_matcher.h"],
