@@ -77,6 +77,7 @@ shoal_library(
         "//base:status",
         "//base:thread",
         "//base:unique_fd",
+        "//cuda:gpu",
         "//ipc:shared_memory",
         "//stream",
         "@absl",

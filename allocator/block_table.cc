@@ -11,6 +11,7 @@
 #include "base/fork.h"
 #include "base/status.h"
 #include "base/thread.h"
+#include "cuda/gpu.h"
 #include "ipc/shared_memory.h"
 
 namespace shoal::allocator {
@@ -18,6 +19,15 @@ namespace {
 
 // How long memory that a peer or a stream has let go of may wait, in a process that makes no calls.
 constexpr Duration kTendingInterval = std::chrono::milliseconds(100);
+
+bool BeingCaptured(const Stream& stream) {
+  if (stream.cuda_handle() == nullptr) return false;
+  const absl::StatusOr<const cuda::Gpu*> gpu = cuda::Gpu::Get(stream.gpu());
+  int capturing = 0;
+  return gpu.ok() &&
+         SHOAL_CUDA(**gpu, cuStreamIsCapturing, stream.cuda_handle(), &capturing).ok() &&
+         capturing != 0;
+}
 
 }  // namespace
 
@@ -80,14 +90,25 @@ BlockRef BlockTable::Find(const void* pointer) {
   return entry == nullptr ? nullptr : entry->self.lock();
 }
 
+// Looking at an event that was recorded in a capture would ruin the graph, so such a stream gets
+// its event when the capture has ended.
+bool BlockTable::Entry::Drained() {
+  std::erase_if(streams, [&](const Stream& stream) {
+    if (BeingCaptured(stream)) return false;
+    Event event = stream.Record();
+    if (BeingCaptured(stream)) return false;  // Another thread has just begun one.
+    events.push_back(std::move(event));
+    return true;
+  });
+  std::erase_if(events, [](const Event& event) { return event.Query(); });
+  return streams.empty() && events.empty();
+}
+
 void BlockTable::Drop(std::unique_ptr<Entry> entry) {
   const std::lock_guard lock(mutex_);
   if (Lookup(entry->data) == entry.get()) held_.erase(entry->data);
   if (entry->imported || entry->passed_on || !entry->streams.empty()) StartTending();
-  for (const Stream& stream : std::exchange(entry->streams, {})) {
-    if (Event event = stream.Record(); !event.Query()) entry->events.push_back(std::move(event));
-  }
-  if (entry->events.empty()) return Release(std::move(entry));
+  if (entry->Drained()) return Release(std::move(entry));
   draining_.push_back(std::move(entry));
 }
 
@@ -104,7 +125,7 @@ void BlockTable::Release(std::unique_ptr<Entry> entry) {
 
 void BlockTable::ReleaseDrained() {
   for (std::unique_ptr<Entry>& entry : draining_) {
-    if (std::ranges::all_of(entry->events, &Event::Query)) Release(std::move(entry));
+    if (entry->Drained()) Release(std::move(entry));
   }
   std::erase(draining_, nullptr);
 }

@@ -69,6 +69,7 @@ class BlockTable {
     void Record(const Stream& stream) {
       if (std::ranges::count(streams, stream) == 0) streams.push_back(stream);
     }
+    bool Drained();  // Whether the streams are done with a block that has been dropped.
     Ledger::Extent extent() const { return {static_cast<uint64_t>(data - segment->data()), size}; }
   };
 

@@ -45,6 +45,7 @@ shoal_library(
     hdrs = ["watchdog.h"],
     deps = [
         "//base:deadline",
+        "//base:failure",
         "//base:interrupt",
         "//base:status",
         "//base:thread",

@@ -30,6 +30,7 @@ constexpr int kTicksUntilBlocked = 5;
 constexpr Duration kBriefGrace = std::chrono::milliseconds(400);
 
 // Torch's newer NCCL backend looks for calls that have ended once a second.
+constexpr Duration kLikelyGrace = std::chrono::milliseconds(1300);
 constexpr Duration kLongGrace = std::chrono::milliseconds(2500);
 
 struct Watchers {
@@ -163,6 +164,7 @@ void CallWatcher::Serve() {
 }
 
 bool CallWatcher::Look(bool report) {
+  using enum ForwardedQueue::Progress;
   std::shared_ptr<FailureDetector> detector = group_.DetectorIfEntered();
   if (detector == nullptr) return false;
   // Presence first: all that a rank has published, its failure too, shows once it has gone.
@@ -189,14 +191,22 @@ bool CallWatcher::Look(bool report) {
       SayOnce(absl::StrCat(group_.names()[peer],
                            " has died, so a CUDA graph that needs it would never end"));
     }
-    // Leaving without a word of one's calls is the usual end of a job, and seldom a fault.
-    const bool patient = presence == Presence::kLeft;
     if (NeverMade(peer)) {
       group_.Fail(group_.CheckPresence(peer)).IgnoreError();
-    } else if (!peers_[peer].finished &&
-               Overdue(peers_[peer].suspicion, peer, may_replay, patient)) {
+      break;
+    }
+    if (peers_[peer].finished) continue;
+    std::optional<Delay> delay = DelayOf(peers_[peer].suspicion, peer, may_replay);
+    if (!delay) continue;
+    // Exiting with the group still open is the usual end of a job, and seldom a fault.
+    if (presence == Presence::kLeft) delay->progress = kUnknown;
+    if (delay->Overdue()) {
       GiveUp(group_.Fail(group_.CheckPresence(peer)));
       return false;
+    }
+    if (delay->progress == kLikelyRunning && delay->length > kBriefGrace) {
+      SayOnce(
+          absl::StrCat(group_.names()[peer], " has died, and a GPU seems to be waiting for it"));
     }
   }
 
@@ -214,11 +224,17 @@ bool CallWatcher::Look(bool report) {
   const std::optional<Failure> cause = Failure::Of(failure);
   if (!cause) return false;  // This rank has left.
   const bool garbage = cause->kind == Failure::Kind::kDisagreement && absl::IsDataLoss(failure);
-  if (garbage || Overdue(after_failure_, std::nullopt, replays, /*patient=*/false)) {
+  std::optional<Delay> delay =
+      garbage ? std::nullopt : DelayOf(after_failure_, std::nullopt, replays);
+  if (delay && delay->progress == kLikelyRunning &&
+      std::ranges::any_of(gone, [&](const auto& g) { return NeverMade(g.first); })) {
+    delay->progress = kRunning;
+  }
+  if (garbage || (delay && delay->Overdue())) {
     GiveUp(failure);
     return false;
   }
-  if (after_failure_.probe != nullptr) {
+  if (delay) {
     SayOnce(failure.message());  // At once, as a launcher may not let this process live to the end.
   } else {
     const std::lock_guard lock(mutex_);
@@ -291,8 +307,14 @@ bool CallWatcher::NeverMade(int peer) {
           other.receives < sends_[peer].count);
 }
 
-bool CallWatcher::Overdue(Suspicion& suspicion, std::optional<int> peer, bool replays,
-                          bool patient) {
+bool CallWatcher::Delay::Overdue() const {
+  using enum ForwardedQueue::Progress;
+  if (blocked || progress == kRunning) return length > kBriefGrace;
+  return length > (progress == kLikelyRunning ? kLikelyGrace : kLongGrace);
+}
+
+std::optional<CallWatcher::Delay> CallWatcher::DelayOf(Suspicion& suspicion,
+                                                       std::optional<int> peer, bool replays) {
   const auto needs_peer = [&](const Signature& call) {
     // The host's own wait for the IPC kernel's peers ends by itself.
     if ((call.flags & CallSigner::kOnIpcKernel) != 0) return false;
@@ -307,16 +329,15 @@ bool CallWatcher::Overdue(Suspicion& suspicion, std::optional<int> peer, bool re
   lock.unlock();
 
   if (suspicion.probe == nullptr) {
-    if (suspicion.published == published && !replays && !blocked) return false;
+    if (suspicion.published == published && !replays && !blocked) return std::nullopt;
     // A call that is being issued may not be known to the queue yet, so it will be asked again.
     suspicion = {queue_.ProbeCalls(peer, replays), Clock::now(), issuing ? 0 : published};
   }
   using enum ForwardedQueue::Progress;
   const ForwardedQueue::Progress progress = blocked ? kRunning : suspicion.probe();
-  if (progress == kFinished) suspicion.probe = nullptr;
-  const bool brief = blocked || (progress == kRunning && !patient);
-  return progress != kFinished &&
-         Clock::now() - suspicion.since > (brief ? kBriefGrace : kLongGrace);
+  if (progress != kFinished) return Delay{progress, Clock::now() - suspicion.since, blocked};
+  suspicion.probe = nullptr;
+  return std::nullopt;
 }
 
 // The count of collectives comes last, and tells a peer that it has all the others.

@@ -35,8 +35,9 @@ class ForwardedQueue {
  public:
   enum class Progress : uint8_t {
     kFinished,
-    kUnknown,  // They may have ended without its having heard.
-    kRunning,  // As far as it can tell.
+    kUnknown,        // They may have ended without its having heard.
+    kLikelyRunning,  // The same, but their stream is busy too.
+    kRunning,
   };
   using Probe = std::function<Progress()>;
 
@@ -111,11 +112,19 @@ class CallWatcher {
     uint64_t hash = 0;
   };
 
-  // How long some calls have been seen not to end.
+  // Calls that may never end.
   struct Suspicion {
     ForwardedQueue::Probe probe;  // Null if there is none.
     Clock::time_point since;
     uint64_t published = 0;  // When the last probe was made.
+  };
+
+  struct Delay {
+    ForwardedQueue::Progress progress;
+    Duration length;
+    bool blocked;  // A caller has not come back from NCCL.
+
+    bool Overdue() const;
   };
 
   struct Peer {
@@ -144,7 +153,8 @@ class CallWatcher {
   void Report(int peer, const ForwardedCall& call);
   void SendReports(FailureDetector& detector);
   bool NeverMade(int peer);
-  bool Overdue(Suspicion& suspicion, std::optional<int> peer, bool replays, bool patient);
+  // How long the calls have been seen not to end. Nothing if they have ended.
+  std::optional<Delay> DelayOf(Suspicion& suspicion, std::optional<int> peer, bool replays);
   void SayClosing(bool finished);
   void GiveUp(const absl::Status& cause);
 

@@ -93,7 +93,7 @@ void GpuDirectory::NoteSharing(int first, int second, const std::string& entry) 
 absl::StatusOr<bool> GpuDirectory::Answer(bool apart, int gpu) {
   const int first = published_.load();
   if (apart || !has_nccl_ || gpu == first) return apart;
-  return Fail(absl::FailedPreconditionError(absl::StrCat(
+  return group_.Abort(absl::FailedPreconditionError(absl::StrCat(
       "this call is on GPU ", gpu, ", but the group's first was on GPU ", first,
       ", and found that ranks share a GPU. Select each rank's GPU (torch.cuda.set_device) before "
       "the group's first call on a CUDA tensor")));

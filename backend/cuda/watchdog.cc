@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/failure.h"
 #include "base/interrupt.h"
 #include "base/status.h"
 #include "base/thread.h"
@@ -100,7 +101,12 @@ absl::Status Watchdog::CheckOldest() {
   if (!oldest.grace->Expired()) return absl::OkStatus();
   // A peer that is gone at two looks, a grace apart, is not coming.
   SHOAL_RETURN_IF_ERROR(Annotate(oldest.name, oldest.absence));
-  for (const int peer : oldest.peers) oldest.absence.Update(host_->CheckPresence(peer));
+  for (const int peer : oldest.peers) {
+    // A peer that has left in good order made the call, and saw its own part of it end.
+    const absl::Status absence = host_->CheckPresence(peer);
+    const std::optional<Failure> why = Failure::Of(absence);
+    if (!why || why->kind != Failure::Kind::kLeft) oldest.absence.Update(absence);
+  }
   oldest.grace = Deadline::After(kAbsenceGrace);
   return absl::OkStatus();
 }

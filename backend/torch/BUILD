@@ -242,6 +242,7 @@ shoal_torch_library(
     deps = [
         ":errors",
         "//backend:process_group",
+        "//backend/cuda:call_watcher",
         "//base:callbacks",
         "//base:fork",
         "@torch//:python",
@@ -323,6 +324,7 @@ shoal_torch_library(
         ":cuda_streams",
         ":errors",
         ":nccl_backends",
+        ":nccl_watch",
         ":own_routes",
         ":torch_nccl",
         ":torch_work",
@@ -399,4 +401,29 @@ shoal_torch_library(
 shoal_torch_library(
     name = "torch_versions",
     hdrs = ["torch_versions.h"],
+)
+
+shoal_torch_library(
+    name = "nccl_watch",
+    srcs = ["nccl_watch.cc"],
+    hdrs = ["nccl_watch.h"],
+    deps = [
+        ":abort_hooks",
+        ":cuda_streams",
+        ":errors",
+        ":gpu_call",
+        ":nccl_backends",
+        ":operands",
+        ":own_routes",
+        ":torch_work",
+        "//backend:engine",
+        "//backend:process_group",
+        "//backend/cuda:call_signer",
+        "//backend/cuda:call_watcher",
+        "//base:interrupt",
+        "//base:poll",
+        "//base:settings",
+        "//base:thread",
+        "@absl",
+    ],
 )

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <vector>
 
+#include "backend/cuda/call_watcher.h"
 #include "backend/torch/errors.h"
 #include "base/callbacks.h"
 #include "base/fork.h"
@@ -34,6 +35,7 @@ void FinishCallbacks() {
 }
 
 void LeaveAllGroups() {
+  CallWatcher::CloseAll();
   const Deadline deadline = Deadline::After(kExitGrace);
   auto& open = PerProcess<OpenGroups>();
   const std::lock_guard lock(open.mutex);

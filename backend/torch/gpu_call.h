@@ -9,6 +9,12 @@
 
 namespace shoal::torch_adapter {
 
+// Those of all_to_all_single. They are empty where the parts are even.
+struct SplitSizes {
+  at::IntArrayRef input;
+  at::IntArrayRef output;
+};
+
 // What decides the route of one of torch's calls. The tensors are the caller's.
 struct GpuCall {
   c10d::OpType type;
@@ -19,6 +25,8 @@ struct GpuCall {
   ReduceOp op = ReduceOp::kSum;
   std::optional<int> peer;  // For a message.
   bool asynchronous = true;
+  int root = 0;
+  SplitSizes rows;
 
   uint64_t bytes() const {
     uint64_t sum = 0;

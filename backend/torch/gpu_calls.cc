@@ -40,7 +40,8 @@ GpuCalls::GpuCalls(c10d::Backend& owner, ProcessGroup& group,
       store_(
           c10::make_intrusive<c10d::PrefixStore>("shoal/" + group.context().run().ToHex(), store)),
       nccl_(owner, store_, torch_, hooks_),
-      own_(group, store, torch_ != nullptr, *this) {}
+      own_(group, store, torch_ != nullptr, *this),
+      watch_(group, nccl_, *hooks_) {}
 
 GpuCalls::~GpuCalls() = default;
 
@@ -81,33 +82,54 @@ bool GpuCalls::NoteCall(c10::Device device) {
 std::optional<WorkPtr> GpuCalls::Issue(const Call& call, NcclCall forward, Batch batch) {
   own_.ThrowIfFailed(call.operation);
   const bool coalescing = NoteCall(call.device);
-  if (auto work = own_.TryRun(call, batch, coalescing || estimating_)) return work;
-  if (!nccl_.connected() && !own_.AllApart(call.device)) return std::nullopt;
-  return ForwardToGroup(call, nccl_.Connect(call.device), forward);
+  const bool apart = nccl_.connected() || own_.AllApart(call.device);
+  const Route route = own_.Choose(call, apart, coalescing || estimating_);
+  if (route == Route::kStaged) return std::nullopt;
+  if (route == Route::kCudaIpc && !apart) return own_.RunOnIpc(call, batch);
+  if (route == Route::kCudaIpc) {
+    const WorkPtr work = watch_.RunOnIpc(
+        call, [&] { return own_.ConnectIpc() ? own_.RunOnIpc(call, batch) : nullptr; });
+    // A capture goes to NCCL, and can't connect it. The calls that warm it up may all come here.
+    if (work && !nccl_.connected()) BarrierOnNccl(call.device, {});
+    if (work) return work;
+  }
+  return Watched(call, coalescing,
+                 [&] { return ForwardToGroup(call, nccl_.Connect(call.device), forward); });
 }
 
 std::optional<WorkPtr> GpuCalls::Post(const Call& call, int tag) {
   own_.ThrowIfFailed(call.operation);
   const bool coalescing = NoteCall(call.device);
-  own_.TryRun(call, std::nullopt, coalescing);
+  own_.Prepare(call.device);
   const int peer = call.peer.value();
   const Path path = PathOfMessage(call, coalescing);
-  if (path == Path::kStaged) return std::nullopt;
-  if (path == Path::kGroup) {
-    return ForwardToGroup(call, nccl_.MakeUnconnected(), [&](c10d::Backend& nccl) {
-      return SendOrReceive(nccl, call, peer, tag);
-    });
+  if (path == Path::kStaged) {
+    own_.FollowIpc(call.device);
+    return std::nullopt;
   }
-  Message message = {call, call.outputs[0], tag};
-  message.call.outputs = {};
-  if (const std::lock_guard lock(mutex_); window_) {
-    window_->for_pairs[peer].push_back(std::move(message));
-    return WorkPtr();
-  }
-  Holds holds;
-  WorkPtr work = PostToPair(*nccl_.ConnectPair(call.device, peer), message, holds);
-  Track(work, call.device, std::move(holds), /*lone_message=*/true);
-  return work;
+  return Watched(call, coalescing, [&] {
+    if (path == Path::kGroup) {
+      return ForwardToGroup(call, nccl_.MakeUnconnected(), [&](c10d::Backend& nccl) {
+        return SendOrReceive(nccl, call, peer, tag);
+      });
+    }
+    Message message = {call, call.outputs[0], tag};
+    message.call.outputs = {};
+    if (const std::lock_guard lock(mutex_); window_) {
+      window_->for_pairs[peer].push_back(std::move(message));
+      return WorkPtr();
+    }
+    Holds holds;
+    WorkPtr work = PostToPair(*nccl_.ConnectPair(call.device, peer), message, holds);
+    Track(work, call.device, std::move(holds), /*lone_message=*/true);
+    return work;
+  });
+}
+
+// `forward` also connects what the call needs, as that is where a dead peer would hold it up.
+WorkPtr GpuCalls::Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward) {
+  if (estimating_) return forward();
+  return watch_.Forward(call, coalescing, [&] { return own_.AfterIpc(call, coalescing, forward); });
 }
 
 // On "nccl" the whole group may be connected where here it is not yet: torch connects it when it is
@@ -177,7 +199,6 @@ WorkPtr GpuCalls::Forward(const Call& call, c10d::Backend& nccl, NcclCall forwar
       }
     }
   }
-  own_.Publish(call);
   return forward(nccl);
 }
 
@@ -247,11 +268,17 @@ WorkPtr GpuCalls::AfterBarrier(const BarrierPlan& plan, c10d::BarrierOptions opt
   if (!nccl_.connected()) return nullptr;
   std::optional<c10::Device> device = GpuNamedBy(options);
   if (!device) device = Read(last_device_);
-  own_.FollowIpc(device.value());
+  return BarrierOnNccl(device.value(), std::move(options));
+}
+
+WorkPtr GpuCalls::BarrierOnNccl(c10::Device device, c10d::BarrierOptions options) {
   options.device = device;
-  options.device_ids = {device->index()};
-  return ForwardToGroup({c10d::OpType::BARRIER, Operation::kBarrier, *device}, nccl_.group(),
-                        [&](c10d::Backend& nccl) { return nccl.barrier(options); });
+  options.device_ids = {device.index()};
+  const Call call = {c10d::OpType::BARRIER, Operation::kBarrier, device};
+  return Watched(call, NoteCall(device), [&] {
+    return ForwardToGroup(call, nccl_.Connect(device),
+                          [&](c10d::Backend& nccl) { return nccl.barrier(options); });
+  });
 }
 
 // Torch also opens a window around the aborts of all groups, so that none waits for another's.
@@ -266,6 +293,10 @@ void GpuCalls::StartCoalescing() {
 }
 
 std::vector<WorkPtr> GpuCalls::EndCoalescing() {
+  return watch_.EndCoalescing([this] { return CloseWindow(); });
+}
+
+std::vector<WorkPtr> GpuCalls::CloseWindow() {
   std::unique_lock lock(mutex_);
   Window window = std::exchange(window_, std::nullopt).value_or(Window());
   lock.unlock();
@@ -301,6 +332,11 @@ c10d::ErrorType GpuCalls::GetError() {
   return c10d::ErrorType::SUCCESS;
 }
 
+void GpuCalls::Abort() {
+  watch_.Close(/*finished=*/false);
+  nccl_.Abort();
+}
+
 void GpuCalls::Shutdown() {
   std::unique_lock lock(mutex_);
   const std::vector<InFlight> in_flight = std::exchange(in_flight_, {});
@@ -308,8 +344,12 @@ void GpuCalls::Shutdown() {
   lock.unlock();
   own_.Shutdown();
   // NCCL's shutdown waits for peers, which a failed group may not have.
-  if (store && !group_.failure().ok()) nccl_.Abort();
+  if (store && !group_.failure().ok()) {
+    watch_.AwaitOutcome();
+    nccl_.Abort();
+  }
   nccl_.Shutdown();
+  watch_.Close(/*finished=*/true);
 }
 
 }  // namespace shoal::torch_adapter

@@ -14,6 +14,7 @@
 #include "backend/process_group.h"
 #include "backend/torch/abort_hooks.h"
 #include "backend/torch/nccl_backends.h"
+#include "backend/torch/nccl_watch.h"
 #include "backend/torch/own_routes.h"
 #include "backend/torch/torch_nccl.h"
 #include "backend/torch/torch_work.h"
@@ -42,6 +43,7 @@ class GpuCalls final : private OwnRoutes::Forwarded {
            std::shared_ptr<TorchNccl> torch, std::shared_ptr<AbortHooks> hooks);
   ~GpuCalls();
 
+  NcclWatch& watch() { return watch_; }
   OwnRoutes& own() { return own_; }
   NcclBackends& nccl() { return nccl_; }
 
@@ -76,7 +78,7 @@ class GpuCalls final : private OwnRoutes::Forwarded {
 
   void SetTimeout(std::chrono::milliseconds timeout);
   c10d::ErrorType GetError();
-  void Abort() { nccl_.Abort(); }
+  void Abort();
   void Shutdown();
 
  private:
@@ -110,6 +112,9 @@ class GpuCalls final : private OwnRoutes::Forwarded {
 
   Path PathOfMessage(const Call& call, bool coalescing);
   bool HadCollective();
+  WorkPtr Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward);
+  WorkPtr BarrierOnNccl(c10::Device device, c10d::BarrierOptions options);
+  std::vector<WorkPtr> CloseWindow();
   WorkPtr PostToPair(c10d::Backend& pair, const Message& message, Holds& holds);
   WorkPtr ForwardToGroup(const Call& call, const BackendPtr& nccl, NcclCall forward);
   WorkPtr Forward(const Call& call, c10d::Backend& nccl, NcclCall forward, Holds& holds);
@@ -117,8 +122,6 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   bool NoteCall(c10::Device device);
 
   void Follow(c10::Device device) override;
-  void AbortNccl() override { nccl_.Abort(); }
-  void RunAbortHooks() { hooks_->Run(); }
 
   template <typename T>
   T Read(const T& member) {
@@ -142,6 +145,7 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   std::vector<InFlight> in_flight_;
   std::optional<Window> window_;
   OwnRoutes own_;
+  NcclWatch watch_;
 };
 
 }  // namespace shoal::torch_adapter

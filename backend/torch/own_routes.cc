@@ -47,6 +47,13 @@ c10::Stream SideStream(c10::Device device) {
   return TorchCuda().getStreamFromGlobalPool(device, /*isHighPriority=*/true);
 }
 
+// Makes one current that follows the work of the current stream.
+void MoveToSideStream(c10::Device device, c10::OptionalStreamGuard& guard) {
+  const Event ready = CurrentTorchStream(device).Record();
+  guard.reset_stream(SideStream(device));
+  ThrowIfGroupError(CurrentTorchStream(device).Wait(ready, Deadline::Never()));
+}
+
 // Runs `batch`, whose calls `stream` is made to wait for. To torch's allocator, they then ran on
 // that stream. `end` is the last one's event.
 absl::Status RunOnEngine(CudaEngine& engine, ProcessGroup::Runner run, OwnRoutes::Batch batch,
@@ -118,14 +125,16 @@ class QueuedWork final : public c10d::Work {
 
 }  // namespace
 
-bool Capturing(c10::Device device) {
-  auto* const stream = static_cast<CUstream_st*>(TorchCuda().getStream(device).native_handle());
-  if (stream == nullptr) return false;  // CUDA's default stream can't be captured.
+bool Capturing(const c10::Stream& stream) {
+  auto* const handle = static_cast<CUstream_st*>(stream.native_handle());
+  if (handle == nullptr) return false;  // CUDA's default stream can't be captured.
   int capturing = 0;
-  ThrowIfGroupError(SHOAL_CUDA(*Checked(cuda::Gpu::Get(device.index())), cuStreamIsCapturing,
-                               stream, &capturing));
+  ThrowIfGroupError(SHOAL_CUDA(*Checked(cuda::Gpu::Get(stream.device_index())), cuStreamIsCapturing,
+                               handle, &capturing));
   return capturing != 0;
 }
+
+bool Capturing(c10::Device device) { return Capturing(TorchCuda().getStream(device)); }
 
 OwnRoutes::OwnRoutes(ProcessGroup& group, c10::intrusive_ptr<c10d::Store> store, bool has_nccl,
                      Forwarded& forwarded)
@@ -152,20 +161,35 @@ bool OwnRoutes::Apart(c10::Device device, int peer) {
   return Checked(engine_->directory().Apart(device.index(), peer));
 }
 
-std::optional<WorkPtr> OwnRoutes::TryRun(const GpuCall& call, std::optional<Batch> batch,
-                                         bool coalescing) {
-  if (!engine_->may_have_ipc()) return std::nullopt;
-  // Loading the kernel may wait for all of the GPU's work, so it comes before any that needs peers.
-  if (!Capturing(call.device)) ThrowIfGroupError(engine_->Open(call.device.index()));
-  const GpuCallFacts facts = FactsOf(call, coalescing);
-  const auto takes_kernel = [&] {
-    return ChooseRoute({.ipc = engine_->may_have_ipc()}, facts) == Route::kCudaIpc;
-  };
-  // If the kernel turns out not to work, the engine can stage the call but not forward it.
-  if (takes_kernel() && AllApart(call.device)) ThrowIfGroupError(engine_->ConnectIpc());
-  if (takes_kernel()) return RunOnIpc(call, batch.value());
+// Loading the kernel may wait for all of the GPU's work, such as a receive that is never matched.
+void OwnRoutes::Prepare(c10::Device device) {
+  if (engine_->may_have_ipc() && !Capturing(device))
+    ThrowIfGroupError(engine_->Open(device.index()));
+}
+
+Route OwnRoutes::Choose(const GpuCall& call, bool apart, bool coalescing) {
+  Prepare(call.device);
+  const GpuLinks links = {.nccl = apart, .ipc = engine_->may_have_ipc()};
+  return ChooseRoute(links, links.ipc ? FactsOf(call, coalescing) : GpuCallFacts{call.operation});
+}
+
+bool OwnRoutes::ConnectIpc() {
+  ThrowIfGroupError(engine_->ConnectIpc());
+  return engine_->may_have_ipc();
+}
+
+// DDP's next bucket would otherwise make the backward pass wait for all earlier ones. Other calls
+// may allocate, which must happen on the caller's stream.
+WorkPtr OwnRoutes::AfterIpc(const GpuCall& call, bool coalescing,
+                            absl::FunctionRef<WorkPtr()> forward) {
+  if (!ipc_wanted_) return forward();
+  c10::OptionalStreamGuard guard;
+  if (call.type == c10d::OpType::ALLREDUCE && call.asynchronous && !coalescing &&
+      !Capturing(call.device) && !Read(last_ipc_).Query()) {
+    MoveToSideStream(call.device, guard);
+  }
   FollowIpc(call.device);
-  return std::nullopt;
+  return forward();
 }
 
 void OwnRoutes::FollowIpc(c10::Device device) {
@@ -176,11 +200,7 @@ void OwnRoutes::FollowIpc(c10::Device device) {
 WorkPtr OwnRoutes::RunOnIpc(const GpuCall& call, Batch batch) {
   // As with NCCL, an asynchronous call holds the caller's stream back only in Work.wait.
   c10::OptionalStreamGuard guard;
-  if (call.asynchronous) {
-    const Event ready = CurrentTorchStream(call.device).Record();
-    guard.reset_stream(SideStream(call.device));
-    ThrowIfGroupError(CurrentTorchStream(call.device).Wait(ready, Deadline::Never()));
-  }
+  if (call.asynchronous) MoveToSideStream(call.device, guard);
   FollowIpc(call.device);  // For the copy back into an output that is not contiguous.
   forwarded_.Follow(call.device);
   const Stream stream = CurrentTorchStream(call.device);
@@ -233,11 +253,6 @@ void OwnRoutes::Stage(const GpuCall& call, DenseTensor& message, Access access) 
     ThrowIfGroupError(copy.Upload());
     ThrowIfGroupError(stream.Record().Synchronize(Deadline::Never()));
   });
-}
-
-void OwnRoutes::Publish(const GpuCall& call) {
-  const std::lock_guard lock(mutex_);
-  group_.engine().traffic().Count(call.operation, Route::kNccl, call.bytes());
 }
 
 bool OwnRoutes::failed() { return ipc_wanted_ && !engine_->failure().ok(); }

@@ -24,7 +24,8 @@ class CudaEngine;
 
 namespace shoal::torch_adapter {
 
-// Whether torch's current stream on `device` is being captured into a graph.
+// Whether `stream`, or torch's current one on `device`, is being captured into a graph.
+bool Capturing(const c10::Stream& stream);
 bool Capturing(c10::Device device);
 
 // A backend's CudaEngine, in torch's terms: it finds out which ranks share a GPU, and runs calls on
@@ -39,8 +40,6 @@ class OwnRoutes {
    public:
     // Makes the current stream wait for the collectives and batches that have not ended.
     virtual void Follow(c10::Device device) = 0;
-    // Aborts NCCL. Any thread may call this, and more than once.
-    virtual void AbortNccl() = 0;
 
    protected:
     ~Forwarded() = default;
@@ -58,10 +57,20 @@ class OwnRoutes {
   bool AllApart(c10::Device device);
   bool Apart(c10::Device device, int peer);
 
-  // Runs the call by `batch` if it suits the IPC kernel. If not, what the current stream gets next
-  // follows the kernel's earlier calls.
-  std::optional<WorkPtr> TryRun(const GpuCall& call, std::optional<Batch> batch, bool coalescing);
+  // Comes before any call on `device` can wait for a peer there. Choose does it too.
+  void Prepare(c10::Device device);
+
+  // The route of a collective, given AllApart's answer. Without ConnectIpc, a call that it gives to
+  // the kernel is staged should that not work.
+  Route Choose(const GpuCall& call, bool apart, bool coalescing);
+
+  // For all ranks together. False if the group does without the kernel.
+  bool ConnectIpc();
+  WorkPtr RunOnIpc(const GpuCall& call, Batch batch);
+
+  // What the current stream gets next, or what `forward` gives NCCL, follows the kernel's calls.
   void FollowIpc(c10::Device device);
+  WorkPtr AfterIpc(const GpuCall& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward);
   bool ipc_wanted() const { return ipc_wanted_; }
 
   // For a call that goes through the host. The result runs a batch when the group's turn comes, on
@@ -70,9 +79,6 @@ class OwnRoutes {
 
   // For a message that does. Waits for the current stream, and puts a copy in pinned memory.
   void Stage(const GpuCall& call, DenseTensor& message, Access access);
-
-  // Comes just before each call that goes to NCCL.
-  void Publish(const GpuCall& call);
 
   bool failed();
   void Shutdown();
@@ -83,8 +89,6 @@ class OwnRoutes {
     Event end;
     std::vector<c10::Storage> storages;
   };
-
-  WorkPtr RunOnIpc(const GpuCall& call, Batch batch);
 
   template <typename T>
   T Read(const T& member) {

@@ -227,7 +227,8 @@ class TorchBackend final : public c10d::Backend {
   // instead.
   template <typename CallOptions, typename Forward, typename Body>
   WorkPtr Issue(Operation operation, c10d::OpType type, const CallOptions& options,
-                at::TensorList inputs, at::TensorList outputs, Forward forward, Body body);
+                at::TensorList inputs, at::TensorList outputs, Forward forward, Body body,
+                SplitSizes rows = {});
 
   // A batch that is not a plain blocking call on the CPU.
   using Batch = std::function<absl::Status(ProcessGroup::Runner, at::TensorList inputs,

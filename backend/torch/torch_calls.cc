@@ -113,7 +113,8 @@ uint64_t TorchBackend::CountCall() {
 
 template <typename CallOptions, typename Forward, typename Body>
 WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions& options,
-                            TensorList inputs, TensorList outputs, Forward forward, Body body) {
+                            TensorList inputs, TensorList outputs, Forward forward, Body body,
+                            SplitSizes rows) {
   const c10::Device device = DeviceOfCall(inputs, outputs);
   // Gloo raises for bad arguments at once, and its peers never hear of the call.
   if (as_gloo_ && type != OpType::_ALLREDUCE_SPARSE) {
@@ -154,6 +155,8 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
   }
   GpuCalls::Call call = {type, operation, device, inputs, outputs};
   call.asynchronous = options.asyncOp;
+  call.rows = rows;
+  if constexpr (requires { options.rootRank; }) call.root = RootOf(options.rootRank);
   if constexpr (requires { options.reduceOp; }) call.op = OpOf(options.reduceOp);
   return IssueSlowly(call, options.asyncOp, forward, std::move(batch));
 }
@@ -393,7 +396,8 @@ WorkPtr TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
       [input_rows, output_rows](Operands& o, TensorList in, TensorList out) {
         return o.Run(
             AllToAll(o.UseRows(in[0], input_rows, kRead), o.UseRows(out[0], output_rows, kWrite)));
-      });
+      },
+      {input_rows, output_rows});
 }
 
 // The host's comes first, since it can name a rank that is dead or late.

@@ -61,8 +61,10 @@ void TorchBackend::ShareFailure(const std::vector<TorchBackend*>& others,
     if (failure && std::ranges::all_of(failure->ranks, is_excluded)) cause = status;
   }
   for (const TorchBackend* other : others) {
-    if (!cause.ok() && !other->stamp_.inherited())
-      other->group_->context().Fail(cause).IgnoreError();
+    if (cause.ok() || other->stamp_.inherited()) continue;
+    other->gpu_->watch().Close(
+        /*finished=*/false);  // Or it would end this process for the failure.
+    other->group_->context().Fail(cause).IgnoreError();
   }
 }
 
@@ -162,6 +164,7 @@ WorkPtr TorchBackend::reconfigure(const c10d::ReconfigureOptions& options) {
   flight_log_ = {};
   group_ = std::move(group);
   Attach(setup.store);
+  gpu_->watch().SpareProcess();
   if (serves_cuda_) ServeCuda();
   return JoinedWork::Of(origin_, {});
 }
