@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <array>
@@ -43,6 +44,10 @@ class BlockAllocator final : public c10::Allocator {
     if (bytes == 0) return {nullptr, device};
     const FollowTorchStream guard(device);
     absl::StatusOr<BlockRef> block = Allocate(bytes, memory);
+    if (device.is_cuda() && absl::IsResourceExhausted(block.status())) {
+      c10::getDeviceAllocator(c10::kCUDA)->emptyCache();
+      block = Allocate(bytes, memory);
+    }
     TORCH_CHECK_WITH(OutOfMemoryError, !absl::IsResourceExhausted(block.status()),
                      block.status().message());
     TORCH_CHECK(block.ok(), block.status().message());

@@ -249,8 +249,13 @@ FuturePtr JoinedWork::GetFutureFor(Caller caller) {
         try {
           if (!joined->devices().empty()) guard.reset_device(joined->devices().front());
           // The current streams wait for each, and `joined` takes its events from them.
-          for (const FuturePtr future : futures) future->wait();
-          tensors = self->result();
+          for (const FuturePtr future : futures) {
+            future->wait();
+            // Not `result()`, which crashes on the older NCCL backend's Work for a batch.
+            const c10::IValue value = future->value();
+            if (!value.isTensorList()) continue;
+            std::ranges::copy(value.toTensorVector(), std::back_inserter(tensors));
+          }
         } catch (const std::exception&) {
           return joined->setError(std::current_exception());
         }

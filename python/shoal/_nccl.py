@@ -27,9 +27,11 @@ def cuda_in_use() -> bool:
 
 def current_gpu() -> torch.device | None:
     """This thread's current GPU, if the process has a context on it."""
-    if not cuda_in_use() or not torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):
+    if not cuda_in_use():
         return None
-    return torch.device("cuda", torch.cuda.current_device())
+    index = torch.cuda.current_device()
+    bindings: Any = torch._C
+    return torch.device("cuda", index) if bindings._cuda_hasPrimaryContext(index) else None
 
 
 def usual_gpu(rank: int | None = None) -> torch.device | None:

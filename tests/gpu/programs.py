@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoints
+from comparison import REWRITTEN
 from torch import nn
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import init_device_mesh
@@ -262,7 +263,8 @@ def checkpoint(rank, device):
     saved, loaded = sharded(device, SIZE), sharded(device, SIZE)
     train(saved, device, slice(rank, None, SIZE))
     with objects_on_the_gpu():
-        checkpoints.save(saved.state_dict(), checkpoint_id="checkpoint")
+        writer = checkpoints.FileSystemWriter("checkpoint", sync_files=False)
+        checkpoints.save(saved.state_dict(), storage_writer=writer)
         checkpoints.load(state := loaded.state_dict(), checkpoint_id="checkpoint")
     loaded.load_state_dict(state)
     return checked_weights(loaded.parameters())
@@ -271,7 +273,9 @@ def checkpoint(rank, device):
 @program
 def registered_buffers(rank, device):
     backend = dist.group.WORLD._get_backend(device)
-    pool = torch.cuda.MemPool(backend.mem_allocator)
+    # The older backend has an allocator only for GPUs with multicast.
+    has_allocator = backend.supports_tensor_alloc(device)
+    pool = torch.cuda.MemPool(backend.mem_allocator if has_allocator or REWRITTEN else None)
     with torch.cuda.use_mem_pool(pool):
         x = values(rank, device)
     with contextlib.ExitStack() as stack:
@@ -279,4 +283,4 @@ def registered_buffers(rank, device):
             backend.register_mem_pool(pool)
             stack.callback(backend.deregister_mem_pool, pool)
         dist.all_reduce(x)
-        return [x.cpu()]
+        return [x.cpu(), torch.tensor(has_allocator)]

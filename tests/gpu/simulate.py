@@ -22,7 +22,10 @@ PRELOADED = ("libcuda.so.1", "libcudart.so.13", "libnccl.so.2")
 def write_traps(torch_libraries, library):
     """Defines all that torch imports of CUDA and NCCL. A function that no double has aborts."""
     listing = subprocess.check_output(["nm", "-Du", *torch_libraries.glob("*.so")], text=True)
-    names = sorted(set(re.findall(r" U ((?:_*cuda|nccl|cu(?!File))[A-Z]\w*)", listing)))
+    names = set(re.findall(r" U ((?:_*cuda|nccl|cu(?!File))[A-Z]\w*)", listing))
+    # It also asks for the driver's functions by name, and needs all but those for logs.
+    strings = (torch_libraries / "libc10_cuda.so").read_bytes().decode("latin-1")
+    names |= set(re.findall(r"\b(cu(?!Logs)[A-Z][A-Za-z0-9]+)\0", strings))
     source = "#include <err.h>\n#include <stdlib.h>\n" + "".join(
         f'void {name}(void) {{ warnx("the CUDA double lacks {name}"); abort(); }}\n'
         for name in names

@@ -180,6 +180,17 @@ def test_empty_and_share_make_device_and_pinned_tensors():
     in_fresh_process(body)
 
 
+@gpus.only_double
+def test_full_gpu_gets_back_what_torch_has_cached():
+    def body():
+        most = torch.cuda.mem_get_info(GPU)[1] * 3 // 4
+        torch.empty(most, dtype=torch.uint8, device=GPU)
+        assert torch.cuda.memory_reserved(GPU) >= most
+        assert shoal.empty(most, dtype=torch.uint8, device=GPU).numel() == most
+
+    in_fresh_process(body)
+
+
 def test_pinned_memory_is_not_reused_while_its_stream_may_be_copying_it():
     def body():
         pinned = shoal.empty(1000, pin_memory=True)

@@ -20,7 +20,6 @@ import shoal
 
 on_each_start = pytest.mark.parametrize("start", STARTS)
 only_older = pytest.mark.skipif(REWRITTEN, reason='the rewritten "nccl" can\'t do this')
-only_rewritten = pytest.mark.skipif(not REWRITTEN, reason='the older "nccl" can\'t do this')
 
 
 def backend_of(device, group=None):
@@ -194,12 +193,8 @@ def test_work_outlives_the_abort_of_stuck_groups():
             meet("aborted")
             return distributed_c10d._abort_process_group()
         store = distributed_c10d._get_default_store()
-        # The second waits behind the first, so it can't be aborted alone.
         first = dist.all_reduce(torch.ones(1, device=device), async_op=True)
-        first.wait()
         second = dist.all_reduce(torch.ones(1, device=device), group=groups[1], async_op=True)
-        if REWRITTEN:
-            groups[0].abort()  # This backend has no way to abort several groups at once.
         distributed_c10d._abort_process_group()
         store.set("aborted/0", "")
         torch.cuda.synchronize()
@@ -267,6 +262,38 @@ def test_what_only_nccl_can_do_is_forwarded():
     assert on_both(2, body, "device_id")[0][:2] == (6, timedelta(seconds=170))
 
 
+def test_shrunk_group_goes_on_with_nccl():
+    def body(rank, device, log):
+        dist.all_reduce(x := values(rank, device))
+        x.cpu()
+        store = distributed_c10d._get_default_store()
+        meet("connected")
+        if rank == 1:
+            store.wait(["shrunk/0", "shrunk/2"])
+            return distributed_c10d._abort_process_group()
+        dist.shrink_group([1])
+        log.take()
+        dist.all_reduce(x)
+        result = x[0].item(), [call for call in log.take() if call.startswith("AllReduce")]
+        store.set(f"shrunk/{rank}", "")
+        return result
+
+    assert on_both(3, body, "device_id")[0][0] == 12
+
+
+def test_merged_group_takes_cuda_tensors():
+    def body(rank, device, log):
+        store = dist.PrefixStore("merged", distributed_c10d._get_default_store())
+        alone = [dist.new_group([peer]) for peer in range(2)][rank]
+        merged = alone.merge_remote_group(store, 2, timedelta(seconds=HANG_SECONDS), "merged")
+        merged.allreduce([x := values(rank, device)]).wait()
+        result = x[0].item()
+        merged.shutdown()
+        return result
+
+    assert run_job("shoal", 2, body) == [3, 3]
+
+
 def test_future_of_a_batch_on_both_devices_orders_the_stream():
     def body(rank, device, log):
         on_gpu, on_cpu = values(rank, device), values(rank, "cpu")
@@ -276,6 +303,8 @@ def test_future_of_a_batch_on_both_devices_orders_the_stream():
             dist.broadcast(on_cpu, 1, async_op=True)
         with torch.cuda.stream(torch.cuda.Stream()):
             manager.works[-1].get_future().wait()
+            if not REWRITTEN:
+                manager.wait()  # The older backend's future for a batch orders no stream.
             return on_gpu[0].item(), on_cpu[0].item()
 
     assert run_job("shoal", 2, body, "device_id") == [(2, 2)] * 2

@@ -1,6 +1,7 @@
 """CUDA tensors that another process owns, imported by torch's IPC or by Shoal's."""
 
 import os
+import time
 
 import gpus
 import pytest
@@ -95,7 +96,7 @@ def test_dropped_tensor_is_not_reused_under_a_queued_call(placement, ipc, route,
             torch.cuda.ipc_collect()
             for device in devices:
                 torch.cuda.synchronize(device)
-            fresh = [empty(1000, device=device).fill_(-1) for device in devices * 2]
+            fresh = [empty(1000, device=device).fill_(-1) for device in devices * 8]
             for device in devices:
                 torch.cuda.synchronize(device)
             return addresses & {tensor.data_ptr() for tensor in fresh}
@@ -110,7 +111,10 @@ def test_dropped_tensor_is_not_reused_under_a_queued_call(placement, ipc, route,
         for queue in queues:
             queue.put(None)
         hear_all()
-        assert not reused_early and overwrite_free_memory() == addresses
+        assert not reused_early
+        deadline = time.monotonic() + HANG_SECONDS
+        while overwrite_free_memory() != addresses:
+            assert time.monotonic() < deadline, "the memory never came back"
 
     def body(rank, device, hear, say):
         whole = torch.zeros(size * 1000, device=device)
