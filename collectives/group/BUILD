@@ -24,6 +24,7 @@ shoal_library(
         ":record_layout",
         ":record_memory",
         "//base:deadline",
+        "//base:fork",
         "//base:thread",
         "//collectives:buffer",
         "//collectives:call",

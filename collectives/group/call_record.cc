@@ -1,5 +1,6 @@
 #include "collectives/group/call_record.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,6 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/fork.h"
 #include "base/thread.h"
 
 namespace shoal {
@@ -16,6 +18,16 @@ using record::State;
 
 // As in ProcessGroup::MonitoredBarrier.
 constexpr uint64_t kArrivalTag = uint64_t{1} << 32;
+
+uint8_t KindOfThread() {
+  struct Answer {
+    ProcessStamp stamp;
+    bool main = syscall(SYS_gettid) == getpid();
+  };
+  thread_local Answer answer;
+  if (answer.stamp.inherited()) answer = {};
+  return answer.main ? record::kMainThread : record::kOtherThread;
+}
 
 template <size_t kSize>
 void SetText(record::Text<kSize>& field, absl::string_view text) {
@@ -115,8 +127,11 @@ void CallRecord::AddCollectiveWait(int rank, Duration duration) {
   if (calls() == 0) return;  // Joining is no call.
   lasts_ = true;
   if (!topology_.IsNeighbour(rank)) {
-    own_->remote_wait_rank.store(rank, kRelaxed);
-    own_->remote_wait_call.store(calls(), std::memory_order_release);
+    if (own_->remote_wait_call.load(kRelaxed) != calls() || duration > longest_remote_wait_) {
+      longest_remote_wait_ = duration;
+      own_->remote_wait_rank.store(rank, kRelaxed);
+      own_->remote_wait_call.store(calls(), std::memory_order_release);
+    }
   } else if (topology_.machines() > 1) {
     const record::RankRecord& neighbour = memory_->region(topology_.IndexOf(rank));
     if (neighbour.remote_wait_call == calls()) {
@@ -129,7 +144,16 @@ void CallRecord::AddCollectiveWait(int rank, Duration duration) {
 }
 
 void CallRecord::NoteSleep() {
-  Running().awaited.store(OnBackgroundThread() ? 0 : 1, std::memory_order_relaxed);
+  Running().awaited.store(OnBackgroundThread() ? 0 : KindOfThread(), std::memory_order_relaxed);
+}
+
+void CallRecord::NoteSleep(record::Entry& message) {
+  message.ended.store(record::Now(), std::memory_order_relaxed);
+  message.awaited.store(KindOfThread(), std::memory_order_release);
+}
+
+void CallRecord::AddWaiters(int change) {
+  Add(&record::RankRecord::waiters, KindOfThread() == record::kMainThread ? change << 16 : change);
 }
 
 record::Entry& CallRecord::WriteMessage(const Signature& message) {
@@ -198,7 +222,6 @@ void CallRecord::AppendForwarded(const ForwardedCall& call) {
   Replace(entry, entry.position, call.signature);
   entry.number_and_flags.store(call.number << 8 | call.flags, std::memory_order_relaxed);
   entry.hash.store(call.hash, std::memory_order_relaxed);
-  entry.balance.store(call.balance, std::memory_order_relaxed);
   entry.position.store(position, std::memory_order_release);
   own_->forwarded_count.store(position, std::memory_order_release);
 }
@@ -219,7 +242,7 @@ std::optional<ForwardedCall> CallRecord::ReadForwarded(int rank, uint64_t positi
   const record::ForwardedEntry& entry =
       memory_->forwarded(topology_.IndexOf(rank))[position % record::kForwarded];
   const uint64_t packed = entry.number_and_flags;
-  const ForwardedCall call = {SignatureIn(entry), packed >> 8, entry.hash, entry.balance,
+  const ForwardedCall call = {SignatureIn(entry), packed >> 8, entry.hash,
                               static_cast<uint8_t>(packed)};
   return Unchanged(entry.position, position) ? std::optional(call) : std::nullopt;
 }
@@ -308,14 +331,16 @@ std::string CallRecord::LastCallOf(int rank) const {
   }
   if (message && (!last || message->after >= last->number)) last = message;
 
-  if (const uint64_t position = region->forwarded_count; position > 0) {
+  const uint64_t count = region->forwarded_count;
+  for (uint64_t position = count; position > 0 && position + record::kForwarded > count;
+       --position) {
     const record::ForwardedEntry& entry =
         memory_->forwarded(topology_.IndexOf(rank))[position % record::kForwarded];
     const Signature signature = SignatureIn(entry);
     const int64_t began = entry.began;
-    if (Unchanged(entry.position, position) && (!last || began >= last->began)) {
-      return absl::StrCat("had last handed ", Describe(signature), " to NCCL", HowLongAgo(began));
-    }
+    if ((entry.number_and_flags & ForwardedCall::kNoCall) != 0) continue;
+    if (!Unchanged(entry.position, position) || (last && began < last->began)) break;
+    return absl::StrCat("had last handed ", Describe(signature), " to NCCL", HowLongAgo(began));
   }
   if (!last) return "had made no call in this group";
   if (last->state == State::kDone) {

@@ -40,10 +40,12 @@ inline Signature SignatureOfMessage(Operation operation, const Buffer& buffer, i
 
 // A call that has been handed to NCCL. The record keeps its fields as they are given.
 struct ForwardedCall {
+  // The flag of an entry that only tells peers something. Reports pass over it.
+  static constexpr uint8_t kNoCall = 4;
+
   Signature signature;
   uint64_t number = 0;  // Counts collectives, or the messages of one direction with one peer.
-  uint64_t hash = 0;    // Running values, by which ranks can be compared at any call.
-  uint64_t balance = 0;
+  uint64_t hash = 0;    // A running value, by which ranks can be compared at any call.
   uint8_t flags = 0;
 };
 
@@ -115,7 +117,10 @@ class CallRecord {
   // For a message that BeginMessage gave no entry, once a thread is blocked on it.
   record::Entry* ListMessage(const Signature& message);
 
-  // Both at once, for a send that needed no wait.
+  // Says that this thread is about to sleep until the message ends.
+  void NoteSleep(record::Entry& message);
+
+  // BeginMessage and EndMessage at once, for a send that needed no wait.
   void AddSentMessage(const Signature& message);
 
   // Does nothing for kAnySource.
@@ -139,7 +144,7 @@ class CallRecord {
 
   // Started calls that have not begun to run, and threads that are blocked until one ends.
   void AddQueued(int change) { Add(&record::RankRecord::queued, change); }
-  void AddWaiters(int change) { Add(&record::RankRecord::waiters, change); }
+  void AddWaiters(int change);
 
   // The ranks for which the running collective has been waiting long, if any.
   void NoteLateRanks(absl::Span<const int> ranks);
@@ -209,6 +214,7 @@ class CallRecord {
   std::atomic<int64_t>* own_waits_ = nullptr;
   uint64_t awaited_in_ = 0;
   int awaited_ = 0;
+  Duration longest_remote_wait_ = {};  // In the call that `own_->remote_wait_call` has.
 
   size_t next_message_ = 0;  // Where to look for a free entry.
   size_t listed_ = 0;        // Pending messages that have one.

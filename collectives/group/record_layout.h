@@ -28,6 +28,11 @@ inline constexpr size_t kForwarded = 1024;
 
 enum class State : uint8_t { kRunning, kDone, kFailed };
 
+// Which of the program's threads sleeps until a call ends. Another may be a listener, which holds
+// nothing up.
+inline constexpr uint8_t kMainThread = 1;
+inline constexpr uint8_t kOtherThread = 2;
+
 // Nanoseconds on the monotonic clock, to the kernel's last tick (1 to 10 ms). That takes a quarter
 // of the exact clock's time, and no system call whatever the clock source.
 inline int64_t Now() {
@@ -42,10 +47,10 @@ struct alignas(64) Entry {
   std::atomic<uint64_t> number;
   std::array<std::atomic<uint64_t>, 3> signature;  // The bytes of a Signature.
   std::atomic<int64_t> began;
-  std::atomic<int64_t> ended;  // Valid once it is done or has failed.
+  std::atomic<int64_t> ended;  // For a message that is running and awaited: when that wait began.
   std::atomic<State> state;
   std::atomic<uint8_t> route;    // The Route of a collective that is done.
-  std::atomic<uint8_t> awaited;  // Set once a thread of the program's sleeps until it ends.
+  std::atomic<uint8_t> awaited;  // 0, kMainThread or kOtherThread.
   std::atomic<uint64_t> after;   // How many collectives had begun before this message.
 };
 
@@ -56,7 +61,6 @@ struct alignas(64) ForwardedEntry {
   std::atomic<int64_t> began;
   std::atomic<uint64_t> number_and_flags;  // The flags are the low byte.
   std::atomic<uint64_t> hash;
-  std::atomic<uint64_t> balance;
 };
 
 // It has no pages until its rank forwards a call.
@@ -80,7 +84,8 @@ struct RankRecord {
   // The last step of each parity in which it found a peer late: see Lockstep.
   std::array<std::atomic<uint64_t>, 2> waited_in_step;
 
-  // The last collective in which it waited for another machine, and the rank that came last there.
+  // The last collective in which it waited for another machine, and the rank of its longest such
+  // wait.
   std::atomic<uint64_t> remote_wait_call;
   std::atomic<int64_t> remote_wait_rank;
 
@@ -88,8 +93,9 @@ struct RankRecord {
   std::atomic<uint32_t> pid;  // In its own PID namespace.
   std::atomic<uint32_t> flags;
 
-  std::atomic<uint32_t> queued;    // Started calls that have not begun to run.
-  std::atomic<uint32_t> waiters;   // Threads that are blocked until a started call ends.
+  std::atomic<uint32_t> queued;  // Started calls that have not begun to run.
+  std::atomic<uint32_t>
+      waiters;  // Threads that sleep until a started call ends. Main adds 1 << 16.
   std::atomic<uint32_t> unlisted;  // Pending messages that have no entry.
 
   // The ranks for which the running collective has been waiting long: how many, and the first.

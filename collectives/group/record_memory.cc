@@ -92,16 +92,16 @@ absl::Status RecordMemory::Hold(std::shared_ptr<ipc::SharedMemory> memory) {
     return absl::DataLossError(names_[topology_.neighbours()[0]] +
                                " made a record of another size");
   }
+  const int index = topology_.IndexOf(topology_.rank());
   if (!MayKeepDescriptor()) {
     SHOAL_ASSIGN_OR_RETURN(mapping_, Mapping::Create(memory->fd(), memory->size()));
     base_ = mapping_.data();
-    return absl::OkStatus();
+    return ReserveRing(*memory, index);  // Which can't be done later.
   }
   ++PerProcess<KeptDescriptors>().count;
   memory_ = std::move(memory);
   base_ = memory_->data();
   // The lock tells a reader that this rank lives, and its pid in the reader's namespace.
-  const int index = topology_.IndexOf(topology_.rank());
   if (memory_->TakeLivenessLock(index).ok()) region(index).flags |= record::kLocked;
   return absl::OkStatus();
 }
@@ -117,9 +117,12 @@ void RecordMemory::HoldAlone() {
 }
 
 absl::Status RecordMemory::ReserveForwarded(int index) const {
-  if (memory_ == nullptr) return absl::OkStatus();
+  return memory_ != nullptr ? ReserveRing(*memory_, index) : absl::OkStatus();
+}
+
+absl::Status RecordMemory::ReserveRing(const ipc::SharedMemory& memory, int index) const {
   constexpr size_t kBytes = sizeof(record::ForwardedRing);
-  return memory_->Reserve(header().forwarded_offset + index * kBytes, kBytes);
+  return memory.Reserve(header().forwarded_offset + index * kBytes, kBytes);
 }
 
 }  // namespace shoal

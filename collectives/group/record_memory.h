@@ -55,6 +55,7 @@ class RecordMemory {
  private:
   size_t OffsetOf(size_t index) const { return sizeof(record::Header) + index * region_bytes_; }
   std::string Json() const;
+  absl::Status ReserveRing(const ipc::SharedMemory& memory, int index) const;
 
   const Topology& topology_;
   const RankNames& names_;

@@ -17,9 +17,6 @@ namespace {
 // Time for a timeout on another machine to be heard of.
 constexpr Duration kMargin = std::chrono::milliseconds(250);
 
-// More than it takes to find that a request has ended already.
-constexpr Duration kNoWait = std::chrono::microseconds(10);
-
 constexpr Duration Plus(Duration a, Duration b) { return a + std::min(b, kForever - a); }
 
 }  // namespace
@@ -58,7 +55,10 @@ absl::Status Links::Await(std::vector<Request>& requests, bool machines,
   LongWait wait(context_);
   const Clock::time_point began = Clock::now();
   Clock::time_point ended = began;
-  std::optional<int> last;  // The last peer that was not there already.
+  // Gloo can't say which request ended last. It is the last one that outlasted a call of Wait, and
+  // among shorter waits it is taken to be the longest.
+  int last = -1;
+  Duration longest = {};
   FailureDetector& detector = context_.detector();
   for (Request& request : requests) {
     const int peer = request.peer();
@@ -81,14 +81,19 @@ absl::Status Links::Await(std::vector<Request>& requests, bool machines,
                          "the machine of " + context_.names().List(late),
                          "Check the network to it. If it is only slow, raise the timeout"));
       }
+      last = peer;
+      longest = kForever;
       // Each machine begins with the next one, so only the one before a late machine warns.
       wait.NoteLateRanks({late.begin(), late.end()}, &request == requests.data(), machines);
     }
     if (!request.status().ok()) return context_.FailForLostConnection(peer, request.status());
     const Clock::time_point before = std::exchange(ended, Clock::now());
-    if (ended - before > kNoWait) last = peer;
+    if (ended - before > longest) {
+      last = peer;
+      longest = ended - before;
+    }
   }
-  if (last) context_.record().AddCollectiveWait(held_up_by(*last), ended - began);
+  if (last >= 0) context_.record().AddCollectiveWait(held_up_by(last), ended - began);
   requests.clear();
   return absl::OkStatus();
 }

@@ -9,7 +9,9 @@ from typing import TypeVar
 from _shoal_command import processes
 from _shoal_command.record import Call, Group, Rank, UnreadableRecord, read_group
 
-# Ranks are read one after another. Waits that are this old were all going on at one moment.
+# Ranks are read one after another. Waits that are older than a tick of the record's clock were all
+# going on when the reading began. A cycle must be older, as a rank takes time to wake.
+_TICK_SECONDS = 0.01
 _SETTLED_SECONDS = 0.1
 
 _T = TypeVar("_T")
@@ -23,7 +25,6 @@ class Wait:
     rank: Rank
     call: Call
     late: list[int]  # In the group's numbers. Empty for a receive from any of several ranks.
-    blocked: bool  # Whether a thread of the program's is known to be waiting for the call.
 
 
 @dataclass
@@ -37,7 +38,8 @@ class Job:
 
     def __post_init__(self) -> None:
         self.groups.sort(key=lambda group: min(rank.joined for rank in group.ranks.values()))
-        self.waits = [wait for group in self.groups for wait in _waits_in(group)]
+        waits = (wait for group in self.groups for wait in _waits_in(group))
+        self.waits = [wait for wait in waits if wait.call.since < self.now - _TICK_SECONDS]
         self.cycles = _find_cycles(self.waits, self.now)
 
     @property
@@ -51,8 +53,11 @@ class Job:
         return {rank.pid for group in self.groups for rank in group.ranks.values()}
 
 
-def find_jobs(pid: int | None = None) -> list[Job]:
-    """This user's jobs. With `pid`, those of which it is a rank, or an ancestor of a rank."""
+def find_jobs(pid: int | None, depth: int) -> list[Job]:
+    """This user's jobs, with each rank's last `depth` calls at least.
+
+    With `pid`, only those of which it is a rank, or an ancestor of a rank.
+    """
     records = processes.find_records()
     if pid is not None and processes.is_alive(pid):
         chosen = [
@@ -64,7 +69,7 @@ def find_jobs(pid: int | None = None) -> list[Job]:
         if all(len(holders) > 1 for related in chosen for holders in related):
             records = [holders for related in chosen for holders in related]
     now = time.monotonic()
-    groups = _read_groups(records)
+    groups = _read_groups(records, depth)
     members = (({rank.pid for rank in group.ranks.values()}, group) for group in groups)
     jobs = [Job(related, now) for related in _connected(members)]
     return sorted(
@@ -87,10 +92,10 @@ def _connected(items: Iterable[tuple[set[int], _T]]) -> list[list[_T]]:
     return [members for _, members in parts]
 
 
-def _read_groups(records: list[dict[int, str]]) -> list[Group]:
+def _read_groups(records: list[dict[int, str]], depth: int) -> list[Group]:
     groups: dict[tuple[int, str, str], Group] = {}
     for holders in records:
-        group = _read_any(holders)
+        group = _read_any(holders, depth)
         # A forked child can hold a record for long after its group has gone.
         ranks = group.ranks.values() if group else ()
         present = [rank for rank in ranks if rank.presence in ("running", "stopped")]
@@ -102,11 +107,11 @@ def _read_groups(records: list[dict[int, str]]) -> list[Group]:
     return list(groups.values())
 
 
-def _read_any(holders: dict[int, str]) -> Group | None:
+def _read_any(holders: dict[int, str], depth: int) -> Group | None:
     for pid, path in holders.items():
         try:
             with processes.open_record(path) as descriptor:
-                return read_group(descriptor, holders)
+                return read_group(descriptor, holders, depth)
         except OSError:
             continue  # That process has just let go of it.
         except UnreadableRecord:
@@ -123,16 +128,27 @@ def _waits_in(group: Group) -> Iterator[Wait]:
     for rank in group.ranks.values():
         if rank.presence != "running":
             continue
-        for call in rank.calls:
-            if call.state != "running":
-                continue
+        for call in rank.pending:
             if call.kind == "message":
                 others = [n for n in range(len(group.global_ranks)) if n != rank.number]
                 late = [call.peer] if call.peer is not None else others if len(others) == 1 else []
-                yield Wait(group, rank, call, late, call.awaited)
+                if not _is_matched(group, rank, call):
+                    yield Wait(group, rank, call, late)
             elif late := _late_for(group, rank, call):
-                yield Wait(group, rank, call, late, call.awaited or rank.waiters > 0)
+                yield Wait(group, rank, call, late)
         yield from _forwarded_waits(group, rank, forwarded)
+
+
+def _is_matched(group: Group, rank: Rank, message: Call) -> bool:
+    """Whether a running rank has the other end of `message` pending, so that its data is moving."""
+    return any(
+        (other.kind, other.tag) == ("message", message.tag)
+        and other.operation != message.operation
+        and other.peer in (rank.number, None)
+        for number in (group.ranks if message.peer is None else [message.peer])
+        if (peer := group.ranks.get(number)) and peer.presence == "running"
+        for other in peer.pending
+    )
 
 
 def _late_for(group: Group, rank: Rank, call: Call) -> list[int]:
@@ -181,20 +197,20 @@ def _forwarded_waits(
     for calls in sequences.values():
         if late_for(calls[-1]):
             first = next(filter(late_for, calls))
-            yield Wait(group, rank, first, late_for(first), blocked=False)
+            yield Wait(group, rank, first, late_for(first))
 
 
 def _find_cycles(waits: list[Wait], now: float) -> list[list[Wait]]:
-    """Cycles that have no process in common. Those of blocked threads come first."""
+    """Cycles that have no process in common. Those of blocked main threads come first."""
     settled = [
         wait
         for wait in waits
         # Programs post receives long before they need them.
-        if wait.call.began < now - _SETTLED_SECONDS
-        and (wait.blocked or wait.call.kind == "collective" or wait.call.state == "forwarded")
+        if wait.call.since < now - _SETTLED_SECONDS
+        and (wait.call.blocking or wait.call.kind == "collective" or wait.call.state == "forwarded")
     ]
     cycles: list[list[Wait]] = []
-    for candidates in ([wait for wait in settled if wait.blocked], settled):
+    for candidates in ([wait for wait in settled if wait.call.blocks_main], settled):
         while True:
             taken = {wait.rank.pid for cycle in cycles for wait in cycle}
             cycle = _find_cycle([wait for wait in candidates if wait.rank.pid not in taken])

@@ -1,7 +1,9 @@
 """Finds this user's processes, and the call records that they hold, in /proc."""
 
 import contextlib
+import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -67,6 +69,14 @@ def lineage(pid: int) -> list[int]:
     while (parent := int(_stat(pids[-1])[1])) > 0 and parent not in pids:
         pids.append(parent)
     return pids
+
+
+def most_records(pid: int) -> float:
+    """How many records a process keeps a descriptor for: see record_memory.cc."""
+    try:
+        return resource.prlimit(pid, resource.RLIMIT_NOFILE)[0] // 16
+    except OSError:
+        return math.inf
 
 
 def network_of(pid: int) -> str:

@@ -1,7 +1,7 @@
 """Reads a group's call record, whose layout is in collectives/group/record_layout.h.
 
 It only reads, and takes no lock. The ranks go on writing meanwhile, so everything is read twice,
-and an entry counts only if both readings are of the same call.
+and an entry of the first reading counts only if the second finds the same call there.
 """
 
 import fcntl
@@ -23,7 +23,9 @@ _SIGNATURE = struct.Struct("=4BiQq")
 _FLOCK = struct.Struct("hhqqi4x")
 _COLLECTIVES, _MESSAGES, _FORWARDED = 64, 128, 1024
 _LOCKED, _LEFT = 1, 2
+_MAIN_THREAD = 1
 _REFUSED = 1
+_NO_CALL = 4
 _STATES = ("running", "done", "failed")
 
 # Shoal's own messages have tags that a program can't pass.
@@ -49,7 +51,10 @@ class Call:
     ended: float | None
     route: str | None
     peer: int | None  # Of a message, in the group's numbers. None for a receive from any rank.
-    awaited: bool
+    blocking: bool  # Whether a thread of the program's is known to be waiting for it.
+    blocks_main: bool  # Whether that is its main thread.
+    since: float  # When that thread began to wait for a message, and otherwise `began`.
+    tag: int
     order: tuple[float, ...]
 
 
@@ -62,10 +67,12 @@ class Rank:
     joined: float
     collectives: int  # How many have begun.
     calls: list[Call]  # Oldest first.
+    pending: list[Call]  # Those that are running. One that a thread is blocked on comes first.
+    last_active: float
     moving: bool  # It began calls while it was being read.
     forgot_forwarded: bool  # Some of its forwarded calls are no longer in `calls`.
     queued: int
-    waiters: int
+    waiters: int  # Threads that are blocked until a started collective ends.
     unlisted: int
     late: list[int]
     waited_for: list[float]  # By the group's numbers.
@@ -88,8 +95,12 @@ class Group:
     ranks: dict[int, Rank]  # Those of this machine.
 
 
-def read_group(descriptor: int, holders: Container[int]) -> Group | None:
-    """None if the group is still forming. `holders` are the processes that have the record open."""
+def read_group(descriptor: int, holders: Container[int], depth: int) -> Group | None:
+    """None if the group is still forming.
+
+    `holders` are the processes that have the record open. Of the collectives and of the messages
+    that a rank has ended, only the last `depth` are read.
+    """
     try:
         version, region_bytes, json_offset, json_bytes, forwarded_offset = _HEADER.unpack(
             os.pread(descriptor, _HEADER.size, 0)
@@ -99,7 +110,7 @@ def read_group(descriptor: int, holders: Container[int]) -> Group | None:
         if version != _FORMAT or max(region_bytes, json_bytes) > os.fstat(descriptor).st_size:
             raise UnreadableRecord
         about = json.loads(os.pread(descriptor, json_bytes, json_offset))
-        reader = _Reader(descriptor, about, region_bytes, forwarded_offset, holders)
+        reader = _Reader(descriptor, about, region_bytes, forwarded_offset, holders, depth)
         return reader.read()
     except (ArithmeticError, LookupError, TypeError, ValueError, struct.error) as error:
         raise UnreadableRecord from error
@@ -117,12 +128,14 @@ class _Reader:
         region_bytes: int,
         forwarded_offset: int,
         holders: Container[int],
+        depth: int,
     ) -> None:
         self._descriptor = descriptor
         self._about = about
         self._region_bytes = region_bytes
         self._forwarded_offset = forwarded_offset
         self._holders = holders
+        self._depth = depth
         self._descriptions: dict[bytes, tuple[str, str, int | None]] = {}
         machines = []
         global_ranks: dict[int, int] = {}
@@ -153,10 +166,16 @@ class _Reader:
         group.name = group.name or _text(name)
         group.failure = group.failure or _text(failure)
         size = len(group.global_ranks)
+        earlier_counts = list(_RANK.unpack_from(first)[:3])
         end = _RANK.size + (_COLLECTIVES + _MESSAGES) * _ENTRY.size
-        calls = list(self._host_calls(first[_RANK.size : end], second[_RANK.size : end]))
+        entries = list(_ENTRY.iter_unpack(first[_RANK.size : end]))
+        later = list(_ENTRY.iter_unpack(second[_RANK.size : end]))
+        calls = list(self._host_calls(entries, later, earlier_counts, waiters))
         if counts[2] > 0:
             calls += self._forwarded_calls(index)
+        calls.sort(key=lambda call: call.order)
+        pending = [call for call in calls if call.state == "running"]
+        last_end = max(joined, *(entry[3] for entry in entries)) / 1e9
         pid, presence = self._presence(index, pid, flags, offset)
         return Rank(
             number=number,
@@ -165,8 +184,10 @@ class _Reader:
             presence=presence,
             joined=joined / 1e9,
             collectives=counts[0],
-            calls=sorted(calls, key=lambda call: call.order),
-            moving=list(_RANK.unpack_from(first)[:3]) != counts,
+            calls=calls,
+            pending=sorted(pending, key=lambda call: (not call.blocking, call.kind == "message")),
+            last_active=max(last_end, calls[-1].began) if calls else last_end,
+            moving=earlier_counts != counts,
             forgot_forwarded=counts[2] >= _FORWARDED,
             queued=queued,
             waiters=waiters,
@@ -190,14 +211,17 @@ class _Reader:
             pid
         ) else "running"
 
-    def _host_calls(self, first: bytes, second: bytes) -> Iterator[Call]:
-        pairs = zip(_ENTRY.iter_unpack(first), _ENTRY.iter_unpack(second), strict=True)
-        for index, (earlier, entry) in enumerate(pairs):
+    def _host_calls(
+        self, entries: list[Any], later: list[Any], counts: list[int], waiters: int
+    ) -> Iterator[Call]:
+        for index, entry in enumerate(entries):
             number, signature, began, ended, state, route, awaited, after = entry
-            if number == 0 or earlier[0] != number or earlier[2] != began:
+            collective = index < _COLLECTIVES
+            if state != 0 and number <= counts[0 if collective else 1] - self._depth:
+                continue
+            if number == 0 or later[index][0] != number:
                 continue
             operation, text, peer = self._describe(signature)
-            collective = index < _COLLECTIVES
             yield Call(
                 kind="collective" if collective else "message",
                 operation=operation,
@@ -208,7 +232,10 @@ class _Reader:
                 ended=max(began, ended) / 1e9 if state else None,
                 route=self._about["routes"][route] if collective and state == 1 else None,
                 peer=peer,
-                awaited=bool(awaited),
+                blocking=state == 0 and bool(awaited or (collective and waiters)),
+                blocks_main=awaited == _MAIN_THREAD or (collective and waiters >= 1 << 16),
+                since=(max(began, ended) if awaited and not collective else began) / 1e9,
+                tag=_SIGNATURE.unpack(signature)[-1],
                 order=(began, 0, number, 0) if collective else (began, 0, after, number),
             )
 
@@ -217,7 +244,7 @@ class _Reader:
         readings = self._read_twice(size, self._forwarded_offset + index * size)
         for earlier, entry in zip(*map(_FORWARDED_ENTRY.iter_unpack, readings), strict=True):
             position, signature, began, number_and_flags = entry
-            if position == 0 or earlier != entry:
+            if position == 0 or earlier != entry or number_and_flags & _NO_CALL:
                 continue
             operation, text, peer = self._describe(signature)
             yield Call(
@@ -230,7 +257,10 @@ class _Reader:
                 ended=None,
                 route="nccl",
                 peer=peer,
-                awaited=False,
+                blocking=False,
+                blocks_main=False,
+                since=began / 1e9,
+                tag=0,
                 order=(began, 1, position, 0),
             )
 

@@ -3,16 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
+from _shoal_command import processes
 from _shoal_command.jobs import Job, Wait
 from _shoal_command.record import Call, Group, Rank
 
 Json = dict[str, Any]
 
-_HISTORY_CALLS = 20
 _MOST_NAMES = 16
 
 
-def report(job: Job, history: bool) -> Json:
+def report(job: Job, history: int) -> Json:
+    """With each rank's last `history` calls, unless that is 0."""
     return _Reporter(job, history).job()
 
 
@@ -47,22 +48,8 @@ def _title(group: Group) -> str:
     return f'group "{_name(group)}"' if group.name else "another group"
 
 
-def _pending(rank: Rank) -> list[Call]:
-    """A call that a thread is blocked on comes first."""
-    calls = [call for call in rank.calls if call.state == "running"]
-    return sorted(calls, key=lambda call: (not _blocks(rank, call), call.kind == "message"))
-
-
-def _blocks(rank: Rank, call: Call) -> bool:
-    return call.awaited or (call.kind == "collective" and rank.waiters > 0)
-
-
-def _last_activity(rank: Rank) -> float:
-    return max((call.ended or call.began for call in rank.calls), default=rank.joined)
-
-
 class _Reporter:
-    def __init__(self, job: Job, history: bool) -> None:
+    def __init__(self, job: Job, history: int) -> None:
         self._job = job
         self._history = history
         self._memberships: dict[int, list[tuple[Group, Rank]]] = {}
@@ -75,6 +62,10 @@ class _Reporter:
             "pid": self._job.pid,
             "groups": [self._group(group) for group in self._job.groups],
             "cycles": [self._cycle(cycle) for cycle in self._job.cycles],
+            "may_have_more_groups": any(
+                len(groups) >= processes.most_records(pid)
+                for pid, groups in self._memberships.items()
+            ),
         }
 
     def _age(self, time: float) -> float:
@@ -108,14 +99,14 @@ class _Reporter:
         columns = zip(*(rank.waited_for for rank in group.ranks.values()), strict=True)
         blame = [sum(column) for column in columns]
         for wait in waits:
-            if wait.blocked or wait.call.kind == "collective":
+            if wait.call.blocking or wait.call.kind == "collective":
                 for number in wait.late:
-                    blame[number] += self._age(wait.call.began) / len(wait.late)
+                    blame[number] += self._age(wait.call.since) / len(wait.late)
         return blame
 
     def _rank(self, group: Group, rank: Rank, waits: list[Wait], blame: list[float]) -> Json:
         forwarded = [wait.call for wait in waits if wait.call.state == "forwarded"]
-        pending = _pending(rank) + forwarded
+        pending = rank.pending + forwarded
         late = {id(wait.call): [group.global_ranks[n] for n in wait.late] for wait in waits}
         result = {
             "rank": rank.global_rank,
@@ -127,7 +118,7 @@ class _Reporter:
             "queued": rank.queued,
             "pending": [
                 self._call(group, call)
-                | {"blocked": _blocks(rank, call), "waiting_for": late.get(id(call), [])}
+                | {"blocked": call.blocking, "waiting_for": late.get(id(call), [])}
                 for call in pending
             ],
             "pending_unlisted": rank.unlisted,
@@ -135,7 +126,7 @@ class _Reporter:
             "waited_for_share": round(blame[rank.number] / sum(blame), 4) if any(blame) else 0,
         }
         if self._history:
-            result["history"] = [self._call(group, call) for call in rank.calls[-_HISTORY_CALLS:]]
+            result["history"] = [self._call(group, call) for call in rank.calls[-self._history :]]
         return result
 
     def _call(self, group: Group, call: Call) -> Json:
@@ -154,8 +145,8 @@ class _Reporter:
     def _elsewhere(self, group: Group, rank: Rank) -> tuple[Group, Call] | None:
         """The call of another group in which the process of `rank` is blocked."""
         for other, member in self._memberships[rank.pid]:
-            calls = _pending(member) if other is not group else []
-            if calls and _blocks(member, calls[0]):
+            calls = member.pending if other is not group else []
+            if calls and calls[0].blocking:
                 return other, calls[0]
         return None
 
@@ -163,14 +154,14 @@ class _Reporter:
         if rank.presence == "left":
             return "left the group"
         call = pending[0] if pending else None
-        inside = call and call.state == "running" and (call.kind == "collective" or call.awaited)
+        inside = call and call.state == "running" and (call.kind == "collective" or call.blocking)
         if rank.presence == "dead":
             return f"dead, was in {call.text}" if call and inside else "dead"
-        elsewhere = None if call and _blocks(rank, call) else self._elsewhere(group, rank)
+        elsewhere = None if call and call.blocking else self._elsewhere(group, rank)
         if elsewhere:
-            words = [f"in {_title(elsewhere[0])} {duration(self._age(elsewhere[1].began))}"]
+            words = [f"in {_title(elsewhere[0])} {duration(self._age(elsewhere[1].since))}"]
         elif call and inside:
-            words = [f"in {call.text} {duration(self._age(call.began))}"]
+            words = [f"in {call.text} {duration(self._age(call.since))}"]
         elif call and call.state == "forwarded":
             words = [f"{call.text} on NCCL {duration(self._age(call.began))}"]
         elif rank.moving:
@@ -178,7 +169,7 @@ class _Reporter:
         elif rank.waiters > 0:
             words = ["waiting for a started call"]
         else:
-            last = max(_last_activity(member) for _, member in self._memberships[rank.pid])
+            last = max(member.last_active for _, member in self._memberships[rank.pid])
             words = [f"outside Shoal {duration(self._age(last))}"]
         shown = call and not elsewhere and (inside or call.state == "forwarded")
         if more := len(pending) - bool(shown) + rank.unlisted:
@@ -194,7 +185,7 @@ class _Reporter:
         posted = []
         for wait in waits:
             forwarded = wait.call.state == "forwarded"
-            if wait.blocked or forwarded or wait.call.kind == "collective":
+            if wait.call.blocking or forwarded or wait.call.kind == "collective":
                 waiters.setdefault((tuple(wait.late), forwarded), []).append(wait.rank.global_rank)
             else:
                 age = duration(self._age(wait.call.began))
@@ -233,9 +224,9 @@ class _Reporter:
 
     def _doing(self, group: Group, rank: Rank, forwarded: bool) -> str:
         """What follows "rank 1" in a sentence."""
-        pending = _pending(rank)
+        pending = rank.pending
         if rank.presence == "running":
-            if pending and _blocks(rank, pending[0]):
+            if pending and pending[0].blocking:
                 return f"is in {pending[0].text}"
             if elsewhere := self._elsewhere(group, rank):
                 return f"is in {elsewhere[1].text} of {_title(elsewhere[0])}"
@@ -258,7 +249,7 @@ class _Reporter:
             for wait, following in zip(cycle, ranks[1:] + ranks[:1], strict=True)
         ]
         how = "waits for itself" if len(cycle) == 1 else "wait for each other in a cycle"
-        unsure = [wait.rank.global_rank for wait in cycle if not wait.blocked]
+        unsure = [wait.rank.global_rank for wait in cycle if not wait.call.blocks_main]
         if unsure:
             makes = "makes" if len(unsure) == 1 else "make"
             text = f"these calls can't end until {_ranks(unsure)} {makes} another"

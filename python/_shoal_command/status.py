@@ -12,6 +12,11 @@ from collections.abc import Iterator
 from _shoal_command.jobs import find_jobs
 from _shoal_command.report import Json, duration, report
 
+_HISTORY_CALLS = 20
+_MORE_GROUPS = (
+    "Job {} may have more groups, and be waiting in one. To see more, run it with a higher "
+    "`ulimit -n`."
+)
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -44,9 +49,10 @@ def _run(options: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     redraws = options.watch and not options.json and sys.stdout.isatty()
+    history = _HISTORY_CALLS if options.history else 0
     found = False
     while True:
-        jobs = [report(job, options.history) for job in find_jobs(options.pid)]
+        jobs = [report(job, history) for job in find_jobs(options.pid, max(history, 2))]
         if options.pid is not None and not jobs:
             if not found:
                 print(f"shoal: process {options.pid} is in no Shoal job of yours", file=sys.stderr)
@@ -74,6 +80,8 @@ def _lines(jobs: list[Json]) -> Iterator[str]:
         blocks += [list(_group_lines(job, group)) for group in job["groups"]]
         if job["cycles"]:
             blocks.append([cycle["finding"] for cycle in job["cycles"]])
+        if job["may_have_more_groups"]:
+            blocks.append([_MORE_GROUPS.format(job["pid"])])
     for index, block in enumerate(blocks or [["You have no Shoal job on this machine."]]):
         yield from ["", *block] if index else block
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -63,7 +64,7 @@ def report_when(pid, *findings):
     """The report on the job of `pid`, once it has a sentence that matches each of `findings`."""
     deadline = time.monotonic() + 60
     while True:
-        (found,) = [report(job, history=True) for job in find_jobs(pid)]
+        (found,) = [report(job, 2) for job in find_jobs(pid, 2)]
         sentences = [cycle["finding"] for cycle in found["cycles"]]
         sentences += [text for group in found["groups"] for text in group["findings"]]
         if all(any(re.search(pattern, text) for text in sentences) for pattern in findings):
@@ -223,6 +224,19 @@ def test_receives_that_are_only_posted_are_no_cycle(tmp_path):
     with job(tmp_path, 2, body) as pids:
         old = r" posted recv\(.*\) (\d+ s|[2-9]\d\d ms) ago"
         assert report_when(pids[0], "Rank 0" + old, "Rank 1" + old)["cycles"] == []
+
+
+def test_groups_past_the_limit_of_descriptors_are_mentioned(tmp_path):
+    def body(_, flags):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        for _ in range(5):
+            dist.barrier(dist.new_group())
+        flags.wait(RELEASE)
+
+    with job(tmp_path, 2, body) as pids:
+        wait_until(lambda: report_when(pids[0])["may_have_more_groups"])
+        text = status(pids[0])
+        assert text.count("2 ranks") == 4 and "may have more groups" in text
 
 
 def test_stopped_dead_and_departed_ranks(tmp_path):
