@@ -164,7 +164,7 @@ Signature ProgressEngine::BeginSleep(Transfer& transfer) {
       SignatureOfMessage(transfer.operation, transfer.buffer, transfer.peer, transfer.tag);
   if (closed_ || transfer.done()) return message;
   if (transfer.entry == nullptr) transfer.entry = context_.record().ListMessage(message);
-  if (transfer.entry != nullptr) transfer.entry->awaited = 1;
+  if (transfer.entry != nullptr) context_.record().NoteSleep(*transfer.entry);
   return message;
 }
 

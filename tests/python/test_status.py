@@ -226,6 +226,19 @@ def test_receives_that_are_only_posted_are_no_cycle(tmp_path):
         assert report_when(pids[0], "Rank 0" + old, "Rank 1" + old)["cycles"] == []
 
 
+def test_threads_that_listen_are_no_deadlock(tmp_path):
+    def body(rank, flags):
+        listener = threading.Thread(target=dist.recv, args=(torch.ones(1), 1 - rank))
+        listener.start()
+        flags.wait(RELEASE)
+        dist.send(torch.ones(1), 1 - rank)
+        listener.join()
+
+    with job(tmp_path, 2, body) as pids:
+        (cycle,) = report_when(pids[0], "can't end until ranks 0 and 1 make another")["cycles"]
+        assert not cycle["blocked"]
+
+
 def test_groups_past_the_limit_of_descriptors_are_mentioned(tmp_path):
     def body(_, flags):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
