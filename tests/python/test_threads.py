@@ -1,5 +1,6 @@
 """A large blocking call spreads over torch's intra-op threads."""
 
+import contextlib
 import time
 from pathlib import Path
 
@@ -13,10 +14,16 @@ import shoal
 COUNT = 700_001
 
 
-def openmp_threads():
-    """Shoal names its threads, and OpenMP's keep the name of the thread that started them."""
-    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
-    return sum(name == Path("/proc/self/comm").read_text() for name in names) - 1
+def thread_names():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((task / "comm").read_text().strip())
+    return names
+
+
+def other_threads():
+    return sum(not name.startswith("shoal-") for name in thread_names())
 
 
 @pytest.mark.parametrize("empty", [torch.empty, shoal.empty])
@@ -28,12 +35,12 @@ def test_forced_threads_are_used_and_change_no_bit(monkeypatch, empty):
         total = (values[0].float() + values[1].float() + values[2].float()).bfloat16()
         summed, at_root = (empty(COUNT, dtype=torch.bfloat16).copy_(values[rank]) for _ in range(2))
         gathered = empty(3, COUNT, dtype=torch.bfloat16)
-        before = openmp_threads()
+        before = other_threads()
         torch.set_num_threads(3)
         dist.all_gather(list(gathered), summed)
         dist.all_reduce(summed)
         dist.reduce(at_root, 1)
-        assert openmp_threads() >= before + 2
+        assert other_threads() >= before + 2
         assert torch.equal(gathered, values)
         assert torch.equal(summed, total)
         assert torch.equal(at_root, total if rank == 1 else values[rank])
@@ -47,11 +54,12 @@ def test_call_that_runs_in_the_background_starts_no_threads(monkeypatch):
     def body(_rank):
         tensor = torch.ones(COUNT)
         torch.set_num_threads(2)
+        before = other_threads()
         work = dist.all_reduce(tensor, async_op=True)
         while not work.is_completed():
             time.sleep(0.001)
-        names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
-        assert names.count("shoal-sequencer\n") == 1, names
+        # An OpenMP thread may inherit the name of the thread that starts it.
+        assert (thread_names().count("shoal-sequencer"), other_threads()) == (1, before)
         assert tensor.eq(2).all()
 
     run_ranks(2, body)
@@ -63,9 +71,9 @@ def test_forked_rank_keeps_to_one_thread_unless_asked(monkeypatch):
     def body(_rank):
         part, whole = torch.ones(COUNT), torch.zeros(COUNT)
         torch.set_num_threads(2)
-        before = openmp_threads()
+        before = other_threads()
         dist.all_gather([whole], part)
-        assert openmp_threads() == before
+        assert other_threads() == before
         assert torch.equal(whole, part)
 
     run_ranks(1, body)
