@@ -96,7 +96,9 @@ template <typename Runner>
   // A gather's root has nothing to stage. It copies its own part of a chunk while the others stage
   // theirs, a step before it takes those.
   Chunk own = chunk_;
-  if (gathers_to_root_) own = chunk_.offset == 0 ? Chunk{0, next.offset + next.bytes} : next;
+  if (gathers_to_root_ && may_run_ahead_) {
+    own = chunk_.offset == 0 ? Chunk{0, next.offset + next.bytes} : next;
+  }
   const size_t length =
       std::min(std::max({chunk_.bytes, next.bytes, own.bytes}), longest - chunk_.offset);
   const auto stage_next = [&](const auto& visit) {

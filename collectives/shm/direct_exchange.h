@@ -42,6 +42,10 @@ class DirectExchange {
   // largest part on any rank.
   bool Continue(size_t longest);
 
+  // For a call in which a peer's input may lie in this rank's output: no chunk of the output is
+  // then written before all ranks have staged that chunk.
+  void ForbidRunningAhead() { may_run_ahead_ = false; }
+
  private:
   struct Chunk {
     size_t offset;
@@ -92,6 +96,7 @@ class DirectExchange {
   const bool streams_;
   const bool claims_;  // The data that it has read, which Lockstep makes its own next slot.
   const bool gathers_to_root_;
+  bool may_run_ahead_ = true;
   Chunk chunk_;  // The last one staged.
 };
 

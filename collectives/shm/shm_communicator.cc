@@ -100,6 +100,9 @@ class ShmCommunicator final : public Communicator {
 
   template <typename Algorithm>
   absl::Status Finish(Algorithm& algorithm, const Call& call, const Agreement& agreement) {
+    if constexpr (requires { algorithm.ForbidRunningAhead(); }) {
+      if (agreement.any(Signature::kPlaced)) algorithm.ForbidRunningAhead();
+    }
     while (algorithm.Continue(agreement.longest())) {
       if (segment_.failed()) [[unlikely]] {
         return context_.failure();

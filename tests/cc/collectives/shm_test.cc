@@ -248,6 +248,25 @@ TEST(SharedMemory, GatherIntoOneSharedOutputIsNotStaged) {
   });
 }
 
+TEST(SharedMemory, GatherReadsAPeersInputBeforeTheRootsPartLandsOnIt) {
+  static constexpr size_t kCount = 50'001;
+  RunGroup(2, [](ProcessGroup& group) {
+    const BlockRef block = CommonBlock(group, kCount * 4);
+    const absl::Span<int> common(reinterpret_cast<int*>(block->data), kCount);
+    const std::vector<int> own(kCount, 1);
+    std::vector<int> from_peer(kCount);
+    const std::vector<Buffer> outputs = {{common.data(), kCount}, Buffer(from_peer)};
+    for (int round = 0; round < 50; ++round) {
+      if (group.rank() == 0) std::ranges::fill(common, 2);
+      ASSERT_OK(group.Run(Barrier()));
+      ASSERT_OK(group.Run(Gather(group.rank() == 0 ? Buffer(own) : outputs[0], outputs, 0)));
+      if (group.rank() != 0) continue;
+      ASSERT_EQ(std::ranges::count(common, 1), kCount);
+      ASSERT_EQ(std::ranges::count(from_peer, 2), kCount);
+    }
+  });
+}
+
 TEST(SharedMemory, BuffersThatOverlapInPartFailEveryRank) {
   for (const size_t count : {4, 100'000}) {
     RunGroup(3, [count](ProcessGroup& group) {
