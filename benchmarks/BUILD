@@ -63,3 +63,12 @@ shoal_binary(
         "//stream:copy",
     ],
 )
+
+shoal_binary(
+    name = "record_speed",
+    srcs = ["record_speed.cc"],
+    deps = [
+        ":timing",
+        "//collectives/group:call_record",
+    ],
+)

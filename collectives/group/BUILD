@@ -20,6 +20,12 @@ shoal_library(
     name = "call_record",
     srcs = ["call_record.cc"],
     hdrs = ["call_record.h"],
+    visibility = [
+        "//backend:__subpackages__",
+        "//benchmarks:__pkg__",
+        "//collectives:__subpackages__",
+        "//tests:__subpackages__",
+    ],
     deps = [
         ":record_layout",
         ":record_memory",
