@@ -15,7 +15,7 @@ using enum ReduceOp;
 bool IsInteger(DType dtype) { return dtype >= kInt8 && dtype <= kUint64; }
 bool IsComplex(DType dtype) { return dtype >= kComplex32; }
 
-uint64_t BitsAt(const Bytes& bytes, size_t index, size_t size) {
+uint64_t BitsAt(const ByteVector& bytes, size_t index, size_t size) {
   uint64_t bits = 0;
   std::memcpy(&bits, &bytes[index * size], size);
   return bits;
@@ -87,15 +87,16 @@ T CombineFloats(ReduceOp op, T a, T b) {
 }
 
 template <typename Format>
-Bytes ReduceFloats(const Format& format, DType dtype, ReduceOp op,
-                   const std::vector<Bytes>& sources, const std::vector<double>& factors) {
+ByteVector ReduceFloats(const Format& format, DType dtype, ReduceOp op,
+                        const std::vector<ByteVector>& sources,
+                        const std::vector<double>& factors) {
   using T = decltype(format.Decode(0));
   const size_t size = SizeOf(dtype) / (IsComplex(dtype) ? 2 : 1);
   const auto operand = [&](size_t source, size_t index) {
     const T value = format.Decode(BitsAt(sources[source], index, size));
     return op == kPremulSum ? value * static_cast<T>(factors[source]) : value;
   };
-  Bytes result(sources[0].size());
+  ByteVector result(sources[0].size());
   for (size_t i = 0; i < result.size() / size; ++i) {
     T value = operand(0, i);
     if (IsComplex(dtype) && op == kProduct) {
@@ -127,7 +128,7 @@ __int128 CombineIntegers(ReduceOp op, __int128 a, __int128 b) {
   return a + b;
 }
 
-Bytes ReduceIntegers(DType dtype, ReduceOp op, const std::vector<Bytes>& sources) {
+ByteVector ReduceIntegers(DType dtype, ReduceOp op, const std::vector<ByteVector>& sources) {
   const size_t size = SizeOf(dtype);
   const bool is_signed = NameOf(dtype)[0] == 'i';
   const auto operand = [&](size_t source, size_t index) -> __int128 {
@@ -136,7 +137,7 @@ Bytes ReduceIntegers(DType dtype, ReduceOp op, const std::vector<Bytes>& sources
     const __int128 range = __int128{1} << (8 * size);
     return is_signed && bits >= range / 2 ? bits - range : bits;
   };
-  Bytes result(sources[0].size());
+  ByteVector result(sources[0].size());
   for (size_t i = 0; i < result.size() / size; ++i) {
     __int128 value = operand(0, i);
     for (size_t s = 1; s < sources.size(); ++s) value = CombineIntegers(op, value, operand(s, i));
@@ -159,8 +160,8 @@ bool IsMeaningful(DType dtype, ReduceOp op) {
   return true;
 }
 
-Bytes ReferenceReduce(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
-                      const std::vector<double>& factors) {
+ByteVector ReferenceReduce(DType dtype, ReduceOp op, const std::vector<ByteVector>& sources,
+                           const std::vector<double>& factors) {
   static const NarrowFloat e4m3fn(3, 7, 0x80, 0x7e, 0x7e, 0x7f);
   static const NarrowFloat e4m3fnuz(3, 8, 0x80, 0x7f, 0x80, 0x80);
   static const NarrowFloat e5m2(2, 15, 0x80, 0x7b, 0x7c, 0x7f);

@@ -11,13 +11,13 @@
 
 namespace shoal::testing {
 
-using Bytes = std::vector<std::byte>;
+using ByteVector = std::vector<std::byte>;
 
 bool IsMeaningful(DType dtype, ReduceOp op);
 
 // `sources` are of one size, in rank order. Only kPremulSum reads `factors`.
-Bytes ReferenceReduce(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
-                      const std::vector<double>& factors = {});
+ByteVector ReferenceReduce(DType dtype, ReduceOp op, const std::vector<ByteVector>& sources,
+                           const std::vector<double>& factors = {});
 
 }  // namespace shoal::testing
 

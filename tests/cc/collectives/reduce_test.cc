@@ -24,7 +24,7 @@
 namespace shoal {
 namespace {
 
-using testing::Bytes;
+using testing::ByteVector;
 using testing::ReferenceReduce;
 
 std::vector<std::pair<DType, ReduceOp>> MeaningfulPairs() {
@@ -41,9 +41,9 @@ std::vector<std::pair<DType, ReduceOp>> MeaningfulPairs() {
 
 // Any bits at all, mixed with the bytes that zeros, infinities, NaNs and values near one are
 // made of.
-Bytes RandomBytes(size_t size, std::mt19937& random) {
+ByteVector RandomBytes(size_t size, std::mt19937& random) {
   constexpr uint8_t kCommon[] = {0, 0, 0, 0x80, 0x7f, 0xff, 0x3f, 0x3c, 0x40, 0xbf, 0x7c, 0xf0};
-  Bytes bytes(size);
+  ByteVector bytes(size);
   for (std::byte& byte : bytes) {
     const uint32_t draw = random();
     byte = std::byte((draw & 0x300) != 0 ? kCommon[(draw >> 10) % sizeof kCommon] : draw & 0xff);
@@ -52,23 +52,23 @@ Bytes RandomBytes(size_t size, std::mt19937& random) {
 }
 
 template <typename T>
-Bytes BytesOf(const std::vector<T>& values) {
+ByteVector BytesOf(const std::vector<T>& values) {
   const auto* data = reinterpret_cast<const std::byte*>(values.data());
   return {data, data + values.size() * sizeof(T)};
 }
 
-Bytes Reduce(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
-             const std::vector<double>& factors = {}) {
+ByteVector Reduce(DType dtype, ReduceOp op, const std::vector<ByteVector>& sources,
+                  const std::vector<double>& factors = {}) {
   std::vector<const std::byte*> pointers;
   pointers.reserve(sources.size());
-  for (const Bytes& source : sources) pointers.push_back(source.data());
-  Bytes result(sources[0].size());
+  for (const ByteVector& source : sources) pointers.push_back(source.data());
+  ByteVector result(sources[0].size());
   FindReduceKernel(dtype, op)({pointers.data(), factors.data(), sources.size(),
                                result.size() / SizeOf(dtype), result.data()});
   return result;
 }
 
-::testing::AssertionResult Same(const std::byte* actual, const Bytes& expected) {
+::testing::AssertionResult Same(const std::byte* actual, const ByteVector& expected) {
   const auto at = std::mismatch(expected.begin(), expected.end(), actual);
   if (at.first == expected.end()) return ::testing::AssertionSuccess();
   return ::testing::AssertionFailure()
@@ -76,7 +76,7 @@ Bytes Reduce(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
          << std::to_integer<int>(*at.second) << ", not " << std::to_integer<int>(*at.first);
 }
 
-void ExpectReference(DType dtype, ReduceOp op, const std::vector<Bytes>& sources,
+void ExpectReference(DType dtype, ReduceOp op, const std::vector<ByteVector>& sources,
                      const std::vector<double>& factors = {}) {
   EXPECT_TRUE(Same(Reduce(dtype, op, sources, factors).data(),
                    ReferenceReduce(dtype, op, sources, factors)))
@@ -133,8 +133,8 @@ TEST_P(ReduceTest, MatchesTheReferenceAtAnySizeAlignmentAndAliasing) {
     for (const size_t source_count : {1, 2, 3, 7}) {
       for (const size_t count : {0, 1, 2, 7, 15, 16, 17, 63, 64, 65, 255, 256, 257, 601}) {
         const size_t size = count * SizeOf(dtype);
-        std::vector<Bytes> values;
-        std::vector<Bytes> buffers;
+        std::vector<ByteVector> values;
+        std::vector<ByteVector> buffers;
         std::vector<std::byte*> pointers;
         for (size_t i = 0; i < source_count + 2; ++i) {
           const size_t offset = 1 + random_() % 64;
@@ -149,7 +149,7 @@ TEST_P(ReduceTest, MatchesTheReferenceAtAnySizeAlignmentAndAliasing) {
         FindReduceKernel(dtype,
                          op)({pointers.data(), factors.data(), source_count, count, first, second});
 
-        const Bytes expected = ReferenceReduce(dtype, op, values, factors);
+        const ByteVector expected = ReferenceReduce(dtype, op, values, factors);
         for (size_t i = 0; i < pointers.size(); ++i) {
           const bool written = pointers[i] == first || pointers[i] == second;
           if (!written && i >= source_count) continue;
@@ -177,7 +177,7 @@ TEST_P(ReduceTest, TouchesNothingOutsideItsRanges) {
       }
     }
   }
-  EXPECT_TRUE(Same(begin, Bytes(span)));
+  EXPECT_TRUE(Same(begin, ByteVector(span)));
   munmap(mapping, span + 2 * page);
 }
 
@@ -204,7 +204,7 @@ TEST_P(ReduceTest, RoundsEvery16BitValue) {
 }
 
 TEST_P(ReduceTest, CombinesEveryPairOf8BitValues) {
-  std::vector<Bytes> sources(2, Bytes(1 << 16));
+  std::vector<ByteVector> sources(2, ByteVector(1 << 16));
   for (size_t i = 0; i < sources[0].size(); ++i) {
     sources[0][i] = std::byte(i & 0xff);
     sources[1][i] = std::byte(i >> 8);
@@ -242,7 +242,7 @@ TEST_P(ReduceTest, HandlesEveryPairOfSpecialValues) {
 
 TEST_P(ReduceTest, GivesKnownAnswers) {
   const auto one = []<typename T>(DType dtype, ReduceOp op, std::initializer_list<T> operands) {
-    std::vector<Bytes> sources;
+    std::vector<ByteVector> sources;
     for (const T operand : operands) sources.push_back(BytesOf(std::vector<T>{operand}));
     T result;
     std::memcpy(&result, Reduce(dtype, op, sources).data(), sizeof result);
@@ -278,15 +278,15 @@ void FlushDenormals() {
 TEST_P(ReduceTest, IgnoresAndKeepsTheCallersFloatingPointMode) {
   const std::vector<double> factors = {0.1, 1e-40, 1.0 / 3};
   for (const auto& [dtype, op] : MeaningfulPairs()) {
-    std::vector<Bytes> sources(3);
-    for (Bytes& source : sources) source = RandomBytes(1001 * SizeOf(dtype), random_);
-    const Bytes expected = ReferenceReduce(dtype, op, sources, factors);
+    std::vector<ByteVector> sources(3);
+    for (ByteVector& source : sources) source = RandomBytes(1001 * SizeOf(dtype), random_);
+    const ByteVector expected = ReferenceReduce(dtype, op, sources, factors);
 
     std::fenv_t standard;
     std::fegetenv(&standard);
     std::fesetround(FE_UPWARD);
     FlushDenormals();
-    const Bytes actual = Reduce(dtype, op, sources, factors);
+    const ByteVector actual = Reduce(dtype, op, sources, factors);
     volatile float tiny = 1e-30F;
     const volatile float rounded = 1 + tiny;
     const volatile float flushed = tiny * 1e-10F;
