@@ -98,7 +98,7 @@ bool Call::Check() {
   const OperationTraits traits = traits_;
   if (!c.refusal.ok()) return RefuseWith(c.refusal);
   if (c.operation == Operation::kBarrier) return true;
-  if (c.operation > Operation::kBarrier) return Refuse(traits.name, " is no collective");
+  if (IsMessage(c.operation)) return Refuse(traits.name, " is no collective");
   if (traits.rooted() && (c.root < 0 || c.root >= size_)) {
     return Refuse("the root is ", c.root, ", but the group has ", size_, " ranks");
   }

@@ -23,6 +23,11 @@ enum class Operation : uint8_t {
 
 inline constexpr int kOperationCount = static_cast<int>(Operation::kReceive) + 1;
 
+// A send or a receive. Every other operation is a collective.
+constexpr bool IsMessage(Operation operation) {
+  return operation == Operation::kSend || operation == Operation::kReceive;
+}
+
 // Which ranks have an input, or an output.
 enum class Holders : uint8_t { kNobody, kRoot, kAll };
 

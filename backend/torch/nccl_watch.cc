@@ -227,7 +227,7 @@ void NcclWatch::Note(absl::Span<const Signature> calls, absl::Span<const WorkPtr
     if (work && !blocking_wait_) last.outcomes.push_back(work->getFutureResult());
   }
   for (const Signature& call : calls) {
-    message_was_last_ = call.operation > Operation::kBarrier;
+    message_was_last_ = IsMessage(call.operation);
     (message_was_last_ ? last_messages_[call.root] : last_collective_) = last;
   }
 }

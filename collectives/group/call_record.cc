@@ -58,7 +58,7 @@ struct RecordedCall {
   }
 
   std::string Name() const {
-    if (signature.operation > Operation::kBarrier) return Describe(signature);
+    if (IsMessage(signature.operation)) return Describe(signature);
     return absl::StrCat("call ", number, ", ", Describe(signature));
   }
 
@@ -83,7 +83,7 @@ std::string Describe(const Signature& signature) {
   if (static_cast<int>(s.operation) >= kOperationCount) return "an unknown operation";
   const OperationTraits& traits = TraitsOf(s.operation);
   if ((s.flags & Signature::kRefused) != 0) return absl::StrCat(traits.name, "(bad arguments)");
-  if (s.operation > Operation::kBarrier && s.balance == kArrivalTag) return "monitored_barrier";
+  if (IsMessage(s.operation) && s.balance == kArrivalTag) return "monitored_barrier";
   if (s.operation == Operation::kBarrier || static_cast<int>(s.dtype) >= kDTypeCount) {
     return traits.name;
   }
@@ -93,7 +93,7 @@ std::string Describe(const Signature& signature) {
     absl::StrAppend(&text, ", ", NameOf(s.op));
   }
   if (traits.rooted()) absl::StrAppend(&text, ", root ", s.root);
-  if (s.operation > Operation::kBarrier) {
+  if (IsMessage(s.operation)) {
     absl::StrAppend(&text, s.operation == Operation::kSend ? ", destination " : ", source ",
                     s.root < 0 ? "any" : absl::StrCat(s.root), ", tag ",
                     static_cast<int64_t>(s.balance));
