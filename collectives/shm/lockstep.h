@@ -47,16 +47,21 @@ class Lockstep {
   // Publishes next(), and returns when all ranks have. An error has failed the group.
   absl::Status Advance(Duration timeout);
 
+  // Says that no rank has put data in the last step, so that two ranks need not trade their areas.
+  // All ranks must say so of the same steps, and last_data() is then invalid.
+  void NoteStepHadNoData() { ++steps_without_data_; }
+
  private:
   Slot& SlotOf(int rank, uint64_t step) const {
     return segment_.At<Slot>(segment_.layout().SlotAt(rank, step));
   }
 
-  // Two ranks have one data area each, and trade them at every step. Each then writes lines that it
-  // has just read and so has in its own cache, which spares a second transfer of every line.
+  // Two ranks have one data area each, and trade them at every step with data. Each then writes
+  // lines that it has just read and so has in its own cache, which spares a second transfer of
+  // every line.
   std::byte* DataOf(int rank, uint64_t step) const {
-    if (segment_.size() == 2) return SlotOf(static_cast<int>((rank + step) % 2), 0).data.data();
-    return SlotOf(rank, step).data.data();
+    if (segment_.size() != 2) return SlotOf(rank, step).data.data();
+    return SlotOf(static_cast<int>((rank + step - steps_without_data_) % 2), 0).data.data();
   }
 
   // Acquire: pairs with the release that publishes a slot.
@@ -77,6 +82,7 @@ class Lockstep {
   GroupSegment& segment_;
   const std::function<absl::Status()> check_;
   uint64_t step_ = 0;
+  uint64_t steps_without_data_ = 0;
   Head head_ = {};
   int last_watched_ = segment_.rank();
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <type_traits>
 #include <utility>
 
 #include "base/settings.h"
@@ -71,8 +72,12 @@ class ShmCommunicator final : public Communicator {
     bool zero_copy = false;
     if (agreement.any(Signature::kWithheld)) {
       SHOAL_ASSIGN_OR_RETURN(zero_copy, RunWithheld<Algorithm>(call, agreement, threads));
-    } else if (agreement.longest() > 0) {
-      SHOAL_RETURN_IF_ERROR(Finish(algorithm, call, agreement));
+    } else {
+      // Such a call has one step, and between two ranks its data lies in the heads.
+      if (std::is_same_v<Algorithm, DirectExchange> && agreement.longest() <= Head::kInlineBytes) {
+        lockstep_.NoteStepHadNoData();
+      }
+      if (agreement.longest() > 0) SHOAL_RETURN_IF_ERROR(Finish(algorithm, call, agreement));
     }
     // Zero copy ends with a barrier anyway.
     if ((same_memory && !zero_copy) || agreement.any(Signature::kCopiesOut)) {
