@@ -23,14 +23,14 @@
 namespace shoal::testing {
 namespace {
 
-struct Placing {
+struct GpuPlacing {
   const char* name;
   int size;
   bool one_gpu;
   bool ipc;
   Route route;  // Of a small all_reduce.
 
-  friend std::ostream& operator<<(std::ostream& out, const Placing& p) { return out << p.name; }
+  friend std::ostream& operator<<(std::ostream& out, const GpuPlacing& p) { return out << p.name; }
 };
 
 struct Rank {
@@ -81,10 +81,10 @@ void CheckCase(const Rank& self, const CaseSpec& spec) {
   EXPECT_TRUE(c.Right());
 }
 
-class CudaGroupTest : public ::testing::TestWithParam<Placing> {
+class CudaGroupTest : public ::testing::TestWithParam<GpuPlacing> {
  protected:
   void SetUp() override {
-    const Placing& placing = GetParam();
+    const GpuPlacing& placing = GetParam();
     ASSERT_GT(CountGpus(), 0);
     // With three ranks, the real NCCL may add in another order than the cases do.
     size_ = kOnDouble || placing.one_gpu ? placing.size : std::min(placing.size, 2);
@@ -379,11 +379,11 @@ TEST_P(CudaFaultTest, AbortEndsQueuedWorkOnEveryRank) {
   });
 }
 
-constexpr Placing kAlone = {"NcclAlone", 1, false, false, Route::kNccl};
-constexpr Placing kNccl = {"Nccl", 3, false, false, Route::kNccl};
-constexpr Placing kIpc = {"IpcAndNccl", 3, false, true, Route::kCudaIpc};
-constexpr Placing kStaged = {"OneGpu", 3, true, false, Route::kStaged};
-constexpr Placing kIpcStaged = {"IpcOnOneGpu", 3, true, true, Route::kCudaIpc};
+constexpr GpuPlacing kAlone = {"NcclAlone", 1, false, false, Route::kNccl};
+constexpr GpuPlacing kNccl = {"Nccl", 3, false, false, Route::kNccl};
+constexpr GpuPlacing kIpc = {"IpcAndNccl", 3, false, true, Route::kCudaIpc};
+constexpr GpuPlacing kStaged = {"OneGpu", 3, true, false, Route::kStaged};
+constexpr GpuPlacing kIpcStaged = {"IpcOnOneGpu", 3, true, true, Route::kCudaIpc};
 
 INSTANTIATE_TEST_SUITE_P(All, CudaGroupTest,
                          ::testing::Values(kAlone, kNccl, kIpc, kStaged, kIpcStaged),
