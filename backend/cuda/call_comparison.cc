@@ -40,7 +40,7 @@ int CallComparison::ComparerOf(int rank, const Signature& signature) {
 
 void CallComparison::Add(int rank, const ForwardedCall& call, Clock::time_point now) {
   const Signature& signature = call.signature;
-  if (signature.operation <= Operation::kBarrier) return AddCollective(rank, call, now);
+  if (!IsMessage(signature.operation)) return AddCollective(rank, call, now);
   AddMessage(signature.operation == Operation::kSend ? rank : signature.root, call);
 }
 

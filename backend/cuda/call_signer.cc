@@ -54,7 +54,7 @@ Signature CallSigner::Sign(Operation operation, DType dtype, ReduceOp op, int ro
 }
 
 uint64_t DigestOf(const Signature& signature) {
-  if (signature.operation > Operation::kBarrier) return signature.longest;
+  if (IsMessage(signature.operation)) return signature.longest;
   const OperationTraits& traits = TraitsOf(signature.operation);
   uint64_t word = static_cast<uint32_t>(signature.root);
   word = word << 8 | static_cast<uint8_t>(signature.operation);

@@ -48,8 +48,6 @@ struct Watchers {
   std::vector<std::weak_ptr<CallWatcher>> entries;
 };
 
-bool IsMessage(const Signature& call) { return call.operation > Operation::kBarrier; }
-
 }  // namespace
 
 CallWatcher::Issue::Issue(CallWatcher& watcher, absl::Span<const Signature> calls, bool batched)
@@ -132,7 +130,7 @@ void CallWatcher::Close(bool finished) {
 }
 
 CallWatcher::Lane& CallWatcher::LaneOf(const Signature& signature) {
-  if (!IsMessage(signature)) return collectives_;
+  if (!IsMessage(signature.operation)) return collectives_;
   return (signature.operation == Operation::kSend ? sends_ : receives_)[signature.root];
 }
 
@@ -272,7 +270,7 @@ void CallWatcher::Take(int rank, const ForwardedCall& call) {
   }
   Peer& peer = peers_[rank];
   peer.compared &= (call.flags & kUncompared) == 0;
-  if (!IsMessage(signature)) {
+  if (!IsMessage(signature.operation)) {
     peer.collectives = call.number;
     peer.closed = (call.flags & kClosing) != 0;
     peer.finished = (call.flags & kEnded) != 0;
@@ -318,7 +316,7 @@ std::optional<CallWatcher::Delay> CallWatcher::DelayOf(Suspicion& suspicion,
   const auto needs_peer = [&](const Signature& call) {
     // The host's own wait for the IPC kernel's peers ends by itself.
     if ((call.flags & CallSigner::kOnIpcKernel) != 0) return false;
-    return !peer || !IsMessage(call) || call.root == *peer;
+    return !peer || !IsMessage(call.operation) || call.root == *peer;
   };
   std::unique_lock lock(mutex_);
   const uint64_t published = published_;
