@@ -8,8 +8,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
-#include <locale>
+#include <cstdint>
+#include <iterator>
 #include <string>
 #include <utility>
 
@@ -66,18 +68,30 @@ void ParkIfPythonHasGone() {
   }
 }
 
+// The bytes in the first character of `text`, or 0 if that is not valid UTF-8. The portable wheel
+// can't use std::codecvt for this, as old C++ libraries lack the facet.
+int Utf8Length(absl::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return 1;
+  const int length = std::countl_one(lead);
+  if (length < 2 || length > 4 || length > std::ssize(text)) return 0;
+  uint32_t code = lead & (0x7f >> length);
+  for (const char byte : text.substr(1, length - 1)) {
+    if ((byte & 0xc0) != 0x80) return 0;
+    code = code << 6 | (byte & 0x3f);
+  }
+  constexpr uint32_t kLowest[] = {0, 0, 0x80, 0x800, 0x10000};
+  const bool surrogate = 0xd800 <= code && code <= 0xdfff;
+  return code >= kLowest[length] && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
 // Python would raise a UnicodeDecodeError in place of an error that quotes a path in another
 // encoding. So each byte that is not part of valid UTF-8 is written as an escape.
 std::string MessageOf(const absl::Status& status) {
-  using Utf8 = std::codecvt<char32_t, char8_t, std::mbstate_t>;
-  const auto& utf8 = std::use_facet<Utf8>(std::locale::classic());
   std::string message = "shoal: ";
   for (absl::string_view rest = status.message(); !rest.empty();) {
-    const auto* begin = reinterpret_cast<const char8_t*>(rest.data());
-    const bool surrogate = rest.size() > 1 && begin[0] == 0xed && begin[1] >= 0xa0;
-    std::mbstate_t state = {};
-    const int length = surrogate ? 0 : utf8.length(state, begin, begin + rest.size(), 1);
-    if (length == 0) absl::StrAppend(&message, "\\x", absl::Hex(uint8_t{begin[0]}));
+    const int length = Utf8Length(rest);
+    if (length == 0) absl::StrAppend(&message, "\\x", absl::Hex(static_cast<uint8_t>(rest[0])));
     absl::StrAppend(&message, rest.substr(0, length));
     rest.remove_prefix(std::max(length, 1));
   }

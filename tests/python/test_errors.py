@@ -92,3 +92,14 @@ def test_error_that_leaves_the_group_working_is_no_group_error():
         dist.barrier()
 
     run_ranks(2, body)
+
+
+def test_message_escapes_the_bytes_that_are_not_utf_8(tmp_path):
+    valid = "\x7f\x80\u07ff\u0800\ud7ff\ue000\uffff\U00010000\U0010ffff".encode()
+    overlong = b"\xc1\xbf \xe0\x9f\xbf \xf0\x8f\xbf\xbf"
+    cut = b"\x80 \xc2 \xe2\x82 \xf0\x9f\x98"
+    no_character = b"\xed\xa0\x80 \xed\xbf\xbf \xf4\x90\x80\x80 \xf8\x88\x80\x80\x80 \xff"
+    name = b" ".join([valid, overlong, cut, no_character])
+    with pytest.raises(dist.DistStoreError) as raised:
+        shoal.FileStore(tmp_path / os.fsdecode(name) / "store", 1)
+    assert name.decode(errors="backslashreplace") in str(raised.value)
