@@ -79,12 +79,14 @@ def library_prefix() -> Path:
 def bazel_flags() -> list[str]:
     # As with Red Hat's toolsets, which build torch: the system's C++ library gives what it had in
     # 2018, exceptions and locales among it, and the few newer functions are linked statically.
+    cxx_libraries = f"-Wl,{OLD_LIBSTDCXX},-l:libstdc++.a"
     variables = {
         "CC": GCC,
-        "BAZEL_LINKLIBS": f"{OLD_LIBSTDCXX}:-l%:libstdc++.a:-lm",
+        "BAZEL_LINKLIBS": cxx_libraries.replace(":", "%:") + ":-lm",
         "SHOAL_LIBRARY_PREFIX": library_prefix(),
     }
-    return [f"--repo_env={name}={value}" for name, value in variables.items()]
+    flags = [f"--repo_env={name}={value}" for name, value in variables.items()]
+    return [*flags, f"--define=first_linkopt={cxx_libraries}"]
 
 
 def add_notices(stage: Path, torch: Path) -> None:
@@ -93,7 +95,7 @@ def add_notices(stage: Path, torch: Path) -> None:
     notices = {
         "abseil": [Path("/usr/share/doc/libabsl-dev/copyright"), apache],
         "highway": [Path("/usr/share/doc/libhwy-dev/copyright"), apache],
-        "libstdc++": [COMPILER / "share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION"],
+        "gcc": [COMPILER / "share/licenses/libstdc++/RUNTIME.LIBRARY.EXCEPTION"],
     }
     licenses = next(torch.glob("lib/*/site-packages/torch-*.dist-info/licenses"))
     notices |= {name: [licenses / path] for name, path in TORCH_LICENSES.items()}

@@ -53,7 +53,11 @@ def _translation_units_impl(ctx):
         units.append(unit)
 
     alone = [label for label in own.alone.to_list() if label not in linked.alone.to_list()]
-    linker_inputs = [
+
+    # For the portable wheel, which must find the C++ library before the parts of it in torch.
+    first_flags = depset([ctx.var["first_linkopt"]] if "first_linkopt" in ctx.var else [])
+    linker_inputs = [cc_common.create_linker_input(owner = ctx.label, user_link_flags = first_flags)]
+    linker_inputs += [
         input if input.owner in alone else cc_common.create_linker_input(
             owner = input.owner,
             user_link_flags = depset(input.user_link_flags),

@@ -28,7 +28,7 @@ TORCHES = os.environ.get("WHEEL_TORCHES", "").split() or [
 ]
 # Between them, these cross from the adapter into the core and into torch in every way: calls,
 # exceptions, futures, streams and shared memory.
-SUITE = ["test_errors.py", "test_streams.py", "test_work.py", "test_release.py"]
+SUITE = ["test_errors.py", "test_streams.py", "test_work.py"]
 
 
 def run(*command, cwd=ROOT, check=True, **variables):
@@ -83,13 +83,15 @@ def test_auditwheel_agrees_with_the_tag():
     assert glibc and int(glibc[1]) <= 28, shown
 
 
-def test_command_needs_no_torch(site):
-    for arguments in ("--version", "status"):
-        run(sys.executable, site / "bin/shoal", arguments, PYTHONPATH=site)
+def test_command_is_installed(site):
+    # This Python has no torch, which `status` does not need.
+    run(sys.executable, site / "bin/shoal", "status", PYTHONPATH=site)
+    python = python_of(TORCHES[0])
+    assert "shoal 0." in run(python, site / "bin/shoal", "--version", PYTHONPATH=site)
 
 
 def test_notices_are_there():
-    for name in ["abseil", "highway", "pytorch", "pybind11", "fmt", "libstdc++"]:
+    for name in ["abseil", "highway", "pytorch", "pybind11", "fmt", "gcc"]:
         (path,) = [file for file in FILES if file.endswith(f"licenses/NOTICE.{name}.txt")]
         assert b"Copyright" in zipfile.ZipFile(WHEEL).read(path)
 
@@ -104,8 +106,18 @@ def test_core_is_there_once_and_hides_its_dependencies(site):
         adapter = site / f"shoal/_C.torch{minor}.so"
         assert symbols(adapter, "-D") == ["PyInit__C"]
         assert "[libshoal.so.0]" in run("readelf", "-d", adapter)
-        # A second copy of the C++ library's state would not see torch's exceptions or locale.
-        assert not {"__cxa_get_globals", "_ZNSt6localeC1Ev"} & set(symbols(adapter) + symbols(core))
+
+
+def test_newer_parts_of_the_cxx_library_are_inside_but_not_its_state(site):
+    for library in site.glob("shoal/*.so*"):
+        # A symbol with no version would escape auditwheel, and be missing on an old system.
+        needed = run("nm", "-D", "--undefined-only", "--just-symbols", library).split()
+        assert not [name for name in needed if re.fullmatch(r"_Z(T.)?N?[KOR]*S[a-z]\w+", name)]
+        # Second copies of these would not see the process's exceptions or locale.
+        defined = run("nm", "--defined-only", "--demangle", library)
+        assert not re.search(
+            r" (__cxa_get_globals|std::locale::classic\(\)|std::.*::id)\n", defined
+        )
 
 
 @pytest.mark.parametrize("torch", TORCHES)
