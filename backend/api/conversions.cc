@@ -99,7 +99,8 @@ shoal::GroupOptions ToCore(const GroupOptions& options) {
 }
 
 CoreCollective::CoreCollective(const Collective& collective)
-    : core_{.operation = static_cast<shoal::Operation>(collective.operation),
+    : executor_(collective.executor),
+      core_{.operation = static_cast<shoal::Operation>(collective.operation),
             .input = CoreParts(collective.input, inputs_),
             .output = CoreParts(collective.output, outputs_),
             .reduction = {static_cast<shoal::ReduceOp>(collective.reduction.op),

@@ -19,6 +19,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "backend/process_group.h"
+#include "collectives/executor.h"
 #include "stream/stream.h"
 
 #define SHOAL_API_NAMESPACE shoal::v1
@@ -103,7 +104,7 @@ inline shoal::Buffer ToCore(ConstBuffer buffer) {
 shoal::GroupOptions ToCore(const GroupOptions& options);
 
 // The core's form of a collective, with the lists of buffers that it points to.
-class CoreCollective {
+class CoreCollective final : private shoal::Executor {
  public:
   explicit CoreCollective(const Collective& collective);
   CoreCollective(const CoreCollective&) = delete;
@@ -111,7 +112,19 @@ class CoreCollective {
 
   const shoal::Collective& get() const { return core_; }
 
+  // The same, for a call that ends while this object lives.
+  const shoal::Collective& WithExecutor() {
+    if (executor_ != nullptr) core_.executor = this;
+    return core_;
+  }
+
  private:
+  int Concurrency(int cores) const override { return executor_->Concurrency(cores); }
+  void ParallelFor(int count, absl::FunctionRef<void(int)> task) override {
+    executor_->ParallelFor(count, task);
+  }
+
+  v1::Executor* const executor_;
   absl::InlinedVector<shoal::Buffer, 16> inputs_;
   absl::InlinedVector<shoal::Buffer, 16> outputs_;
   shoal::Collective core_;

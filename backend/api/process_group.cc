@@ -7,7 +7,7 @@ namespace {
 
 absl::Status RunThrough(const ProcessGroup::Batch& batch, shoal::ProcessGroup::Runner run) {
   return Access::Core(batch([run](const Collective& collective) {
-    return Access::Wrap(run(CoreCollective(collective).get()));
+    return Access::Wrap(run(CoreCollective(collective).WithExecutor()));
   }));
 }
 
@@ -50,8 +50,10 @@ int ProcessGroup::rank() const { return impl_->core->rank(); }
 
 int ProcessGroup::size() const { return impl_->core->size(); }
 
+std::vector<int> ProcessGroup::global_ranks() const { return impl_->core->global_ranks(); }
+
 Status ProcessGroup::Run(const Collective& collective) {
-  return Access::Wrap(impl_->core->Run(CoreCollective(collective).get()));
+  return Access::Wrap(impl_->core->Run(CoreCollective(collective).WithExecutor()));
 }
 
 Work ProcessGroup::Start(const Collective& collective) {
@@ -96,6 +98,10 @@ void ProcessGroup::SetTimeout(Duration timeout) { impl_->core->SetTimeout(timeou
 void ProcessGroup::Abort(std::string_view reason) { impl_->core->Abort(ToCore(reason)); }
 
 void ProcessGroup::Shutdown(Duration grace) { impl_->core->Shutdown(grace); }
+
+StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Shrink(const std::vector<int>& excluded) {
+  return ToPublic(impl_->core->Shrink(excluded), Impl::Wrap);
+}
 
 Status ProcessGroup::failure() const { return Access::Wrap(impl_->core->failure()); }
 

@@ -11,6 +11,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <ranges>
 #include <type_traits>
@@ -181,6 +182,21 @@ const char* NameOf(DType dtype);
 const char* NameOf(ReduceOp op);
 const char* NameOf(Operation operation);
 
+// Threads that a caller lends to a large collective, which spreads its copying and reducing over
+// them. Results have the same bits with any number. Shoal calls these functions only on the
+// program's own threads, never on one that it has started.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // How many tasks it can run at once while keeping no more than `cores` cores busy.
+  virtual int Concurrency(int cores) const = 0;
+
+  // Runs task(0) to task(count - 1), in any order and on any threads, and returns when all have
+  // ended. The tasks never wait, and neither they nor this may throw.
+  virtual void ParallelFor(int count, const std::function<void(int)>& task) = 0;
+};
+
 // One rank's arguments for a collective. Make one with the functions below. It can be run any
 // number of times.
 struct Collective {
@@ -190,6 +206,7 @@ struct Collective {
   Reduction reduction = {};
   int root = 0;
   std::optional<Duration> timeout = std::nullopt;  // Replaces the group's timeout for this call.
+  Executor* executor = nullptr;                    // ProcessGroup::Run may use it. Start does not.
 };
 
 // Every rank gets the reduction of all inputs.

@@ -112,6 +112,9 @@ class ProcessGroup {
   int rank() const;
   int size() const;
 
+  // Each member's rank in the whole job: see GroupOptions::global_ranks.
+  std::vector<int> global_ranks() const;
+
   // Returns when this rank's output is complete and its buffers are its own again.
   Status Run(const Collective& collective);
 
@@ -149,6 +152,13 @@ class ProcessGroup {
   // Lets pending collectives and sends end, for `grace` at most, cancels pending receives, and
   // leaves the group. With nothing pending, or after a failure, it needs no peer.
   void Shutdown(Duration grace = kForever);
+
+  // Forms the group's one successor, without the `excluded` ranks and without any that have died
+  // or left, and then shuts this group down. It needs no store, and the group may have failed.
+  // Every other rank must call it, within the timeout. A rank that another has excluded gets an
+  // error. After a timeout it may be called again, to exclude the late ranks too.
+  // `excluded` holds global ranks, as a Failure does, and survivors keep theirs and their order.
+  StatusOr<std::unique_ptr<ProcessGroup>> Shrink(const std::vector<int>& excluded);
 
   // Why calls fail, or a success.
   Status failure() const;

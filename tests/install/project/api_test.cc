@@ -169,6 +169,39 @@ void Failures() {
   }
 }
 
+void Shrinking() {
+  InGroup(3, [](ProcessGroup& group, int rank) {
+    if (rank == 1) std::_Exit(0);
+    const shoal::Failure failure = shoal::Failure::Of(group.Run(shoal::Barrier())).value();
+    const auto survivors = group.Shrink(failure.ranks).value();
+    CHECK(survivors->rank() == rank / 2 && survivors->global_ranks() == Ints{0, 2});
+    Ints data = {rank + 1};
+    CHECK(survivors->Run(shoal::AllReduce(data)).ok() && data[0] == 4);
+  });
+}
+
+struct BackwardsExecutor : shoal::Executor {
+  int Concurrency(int /*cores*/) const override { return 2; }
+  void ParallelFor(int count, const std::function<void(int)>& task) override {
+    for (; count > 0; ++tasks) task(--count);
+  }
+
+  int tasks = 0;
+};
+
+void LentThreads() {
+  ForkRanks(2, [](shoal::Store& store, int rank) {
+    setenv("SHOAL_THREADS", "2", 1);
+    const auto group = ProcessGroup::Create(store, rank, 2).value();
+    Ints data(1 << 20, rank + 1);
+    BackwardsExecutor executor;
+    shoal::Collective sum = shoal::AllReduce(data);
+    sum.executor = &executor;
+    CHECK(group->Start(sum).Wait().ok() && executor.tasks == 0);
+    CHECK(group->Run(sum).ok() && executor.tasks > 0 && data == Ints(data.size(), 6));
+  });
+}
+
 // Serves from a FileStore, or refuses if it has none.
 struct OwnStore : shoal::Store {
   shoal::Status Set(const std::string& key, const std::string& value) override {
@@ -288,6 +321,8 @@ int main(int argc, char** argv) {
       {"machines", SeveralMachines},
       {"blocks", BlocksAndStreams},
       {"gpus", Gpus},
+      {"shrinking", Shrinking},
+      {"threads", LentThreads},
   };
   if (argc == 2) {
     cases.at(argv[1])();
