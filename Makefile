@@ -63,6 +63,7 @@ test-frameworks: build-tools
 
 test-outside: test-tools
 	tests/outside_project.sh $(ARGS)
+	tests/outside_module.sh
 
 test-install: test-tools
 	@tools/setup.sh apt cmake pkgconf
