@@ -10,15 +10,16 @@ namespace shoal::v1 {
 namespace {
 
 // The enumerations are converted by number, so a new value goes last in both.
-template <auto kPublic, auto kCore>
-constexpr bool kSameNumber = static_cast<int>(kPublic) == static_cast<int>(kCore);
+constexpr bool SameNumber(auto own, auto core) {
+  return static_cast<int>(own) == static_cast<int>(core);
+}
 
-static_assert(kSameNumber<DType::kComplex128, kDTypeCount - 1>);
-static_assert(kSameNumber<ReduceOp::kPremulSum, kReduceOpCount - 1>);
-static_assert(kSameNumber<Operation::kReceive, kOperationCount - 1>);
-static_assert(kSameNumber<Failure::Kind::kInterrupted, shoal::Failure::Kind::kInterrupted>);
-static_assert(kSameNumber<StatusCode::kUnauthenticated, absl::StatusCode::kUnauthenticated>);
-static_assert(kSameNumber<BarrierMonitor::kRankZero, shoal::BarrierMonitor::kRankZero>);
+static_assert(SameNumber(DType::kComplex128, kDTypeCount - 1));
+static_assert(SameNumber(ReduceOp::kPremulSum, kReduceOpCount - 1));
+static_assert(SameNumber(Operation::kReceive, kOperationCount - 1));
+static_assert(SameNumber(Failure::Kind::kInterrupted, shoal::Failure::Kind::kInterrupted));
+static_assert(SameNumber(StatusCode::kUnauthenticated, absl::StatusCode::kUnauthenticated));
+static_assert(SameNumber(BarrierMonitor::kRankZero, shoal::BarrierMonitor::kRankZero));
 static_assert(kAnySource == shoal::kAnySource && kNoGpu == shoal::kNoGpu);
 
 template <typename View, typename List>
