@@ -61,6 +61,11 @@ def test_links_and_anchors_resolve(page):
         assert not anchor or anchors_of(path).count(anchor) == 1, f"{target}#{anchor}"
 
 
+def test_readme_leads_to_every_page():
+    readme = prose_of(PAGES[0])
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
 def test_reference_has_every_public_name_and_parameter():
     reference = (ROOT / "docs/python-api.md").read_text()
     public = {f"shoal.{name}": getattr(shoal, name) for name in shoal.__all__}
