@@ -108,7 +108,9 @@ void BindBackend(py::module_& module) {
         return c10::make_intrusive<Options>(options);
       });
   py::class_<TorchBackend, c10d::Backend, c10::intrusive_ptr<TorchBackend>>(module, "Backend")
-      .def_static("create", &CreateBackend, ReleasesGil())
+      .def_static("create", &CreateBackend, py::arg("store"), py::arg("rank"), py::arg("size"),
+                  py::arg("timeout"), py::arg("global_ranks"), py::arg("has_nccl"),
+                  py::arg("nccl_options"), py::arg("reconfigurable") = false, ReleasesGil())
       .def_static("stand_in_for_gloo", &StandInForGloo, ReleasesGil())
       .def_property_readonly("options",
                              [](TorchBackend& backend) {

@@ -27,7 +27,7 @@ class Backend(c10d.Backend):
         global_ranks: list[int],
         has_nccl: bool,
         nccl_options: object,
-        reconfigurable: bool,
+        reconfigurable: bool = False,
         /,
     ) -> Backend: ...
     @staticmethod
