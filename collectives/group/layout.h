@@ -2,6 +2,7 @@
 //
 //   GroupHeader | region of rank 0 | region of rank 1 | ... | log
 //   region:  RankHeader | a RingState for each destination | 2 slots | a ring for each destination
+//            | in a large group, the spare areas
 
 #ifndef SHOAL_COLLECTIVES_GROUP_LAYOUT_H_
 #define SHOAL_COLLECTIVES_GROUP_LAYOUT_H_
@@ -53,6 +54,8 @@ struct RankHeader {
   // only at the rings of those, and clears the bits of ranks that have fallen quiet.
   std::array<std::atomic<uint64_t>, kMaxRanks / 64> active_peers;
 
+  uint32_t spares_taken;  // See Layout::kSpareBytes. For this rank alone.
+
   // From EncodeError. Written once, before `failed_by` points here.
   alignas(kFalseSharingBytes) uint32_t failure_size;
   std::array<char, 7168> failure;
@@ -85,6 +88,7 @@ struct Slot {
 // Of the ring from one rank to another: see ShmChannel.
 struct RingState {
   alignas(kFalseSharingBytes) std::atomic<uint32_t> open;  // Set once the ring has its pages.
+  std::atomic<uint32_t> spare;  // 0, or 1 + the spare area that holds its data.
   alignas(kFalseSharingBytes) std::atomic<uint64_t> frames_read;
   std::atomic<uint64_t> bytes_read;
 };
@@ -97,12 +101,18 @@ static_assert(sizeof(GroupHeader) <= kPage);
 // Offsets from the start of the memory.
 class Layout {
  public:
+  // In a large group the rings are small, but a rank usually sends data to only a few of its peers.
+  // So the first rings that carry data each get a spare area of this size for it.
+  static constexpr size_t kSpareBytes = size_t{32} << 10;
+
   constexpr explicit Layout(size_t ranks)
       : ranks_(ranks),
-        ring_bytes_(std::bit_floor(std::clamp(kRingBudget / ranks, kSmallestRing, kLargestRing))),
+        spares_(kRingBudget / ranks < kSpareBytes ? kSpares : 0),
+        ring_bytes_(
+            std::bit_floor(std::min(kLargestRing, (kRingBudget - spares_ * kSpareBytes) / ranks))),
         slots_(RoundUp(sizeof(RankHeader) + ranks * sizeof(RingState), kPage)),
         rings_(RoundUp(slots_ + kPage + 2 * sizeof(Slot), kPage)),
-        region_bytes_(rings_ + ranks * ring_bytes_) {}
+        region_bytes_(rings_ + ranks * ring_bytes_ + spares_ * kSpareBytes) {}
 
   constexpr size_t total_bytes() const { return LogAt() + log_bytes(); }
   constexpr size_t ring_bytes() const { return ring_bytes_; }  // A power of two.
@@ -120,18 +130,22 @@ class Layout {
     return Region(source) + rings_ + destination * ring_bytes_;
   }
 
+  constexpr size_t spares() const { return spares_; }  // Of each rank.
+  constexpr size_t SpareAt(size_t source, size_t index) const {
+    return RingAt(source, ranks_) + index * kSpareBytes;
+  }
+
   // For what survivors tell each other: see BroadcastLog. It has no pages until the group shrinks.
   constexpr size_t LogAt() const { return Region(ranks_); }
-  constexpr size_t log_bytes() const { return (size_t{1} << 20) + ranks_ * (size_t{128} << 10); }
+  constexpr size_t log_bytes() const { return (ranks_ + 4) * (size_t{128} << 10); }
 
  private:
   static constexpr size_t kLargestRing = size_t{512} << 10;  // Still fits a core's own cache.
   static constexpr size_t kRingBudget = size_t{1536} << 10;  // For all rings of one rank.
-  // In a group so large that this exceeds the budget, a rank sends data to few of its peers, and
-  // only the rings to those are given pages.
-  static constexpr size_t kSmallestRing = size_t{32} << 10;
+  static constexpr size_t kSpares = 16;
 
   size_t ranks_;
+  size_t spares_;
   size_t ring_bytes_;
   size_t slots_;
   size_t rings_;
@@ -139,8 +153,8 @@ class Layout {
 };
 
 static_assert(Layout(3).total_bytes() < 3 * (size_t{4} << 20) &&
-                  Layout(48).total_bytes() < 48 * (size_t{4} << 20),
-              "a group of up to 48 ranks takes under 4 MiB a rank");
+                  Layout(kMaxRanks).total_bytes() < kMaxRanks * (size_t{4} << 20),
+              "a group takes under 4 MiB a rank");
 
 }  // namespace shoal::shm
 

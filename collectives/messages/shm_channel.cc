@@ -47,6 +47,15 @@ struct Ring {
     return length <= sizeof(Cell::data) ? cell().data.data() : data + offset;
   }
 
+  // Moves the data to its spare area, if it has one. Each end calls this before any data passes.
+  void Settle(const shm::GroupSegment& segment, int source) {
+    settled = true;
+    const uint32_t spare = state.spare.load(std::memory_order_relaxed);
+    if (spare == 0) return;
+    data = &segment.At<std::byte>(segment.layout().SpareAt(source, spare - 1));
+    data_bytes = shm::Layout::kSpareBytes;
+  }
+
   void Pass(size_t length) {
     ++frames;
     if (length <= sizeof(Cell::data)) return;
@@ -58,11 +67,12 @@ struct Ring {
   shm::RingState& state;
   Cell* const cells;
   const size_t cell_count;  // A power of two.
-  std::byte* const data;
-  const size_t data_bytes;
+  std::byte* data;
+  size_t data_bytes;
   uint64_t frames = 0;  // That this end has passed, like `bytes`.
   uint64_t bytes = 0;
   size_t offset = 0;
+  bool settled = false;
 };
 
 class ShmChannel final : public Channel {
@@ -89,6 +99,12 @@ class ShmChannel final : public Channel {
     SHOAL_RETURN_IF_ERROR(
         segment_.Reserve(layout.RingAt(segment_.rank(), peer_),
                          whole ? layout.ring_bytes() : out_.cell_count * sizeof(Cell)));
+    if (uint32_t& taken = segment_.own_header().spares_taken; whole && taken < layout.spares()) {
+      SHOAL_RETURN_IF_ERROR(
+          segment_.Reserve(layout.SpareAt(segment_.rank(), taken), shm::Layout::kSpareBytes));
+      out_.state.spare.store(++taken, std::memory_order_relaxed);  // The next frame releases it.
+      out_.Settle(segment_, segment_.rank());
+    }
     prepared_bytes_ = whole ? SIZE_MAX : sizeof(Cell::data);
     out_.state.open.store(1, std::memory_order_release);
     return absl::OkStatus();
@@ -127,8 +143,9 @@ class ShmChannel final : public Channel {
     if (!open_ && !(open_ = in_.state.open.load(std::memory_order_acquire) != 0)) return nullptr;
     const uint32_t sequence = in_.sequence().load(std::memory_order_acquire);
     if ((sequence & ~kTraded) != in_.next_sequence()) return nullptr;
-    // The first of the data can cross between the cores while the frame is matched.
     const size_t length = in_.cell().frame.length;
+    if (!in_.settled && length > sizeof(Cell::data)) in_.Settle(segment_, peer_);
+    // The first of the data can cross between the cores while the frame is matched.
     const std::byte* data =
         (sequence & kTraded) != 0 ? traded_ + traded_bytes_ : in_.DataOf(length);
     for (size_t offset = 0; offset < std::min(length, kPrefetchBytes); offset += kCacheLine) {

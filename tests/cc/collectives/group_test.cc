@@ -30,11 +30,12 @@ TEST(Layout, BelongsToTheProtocolVersion) {
       "protocol ", kProtocolVersion, TYPE(GroupHeader), FIELD(GroupHeader, step_events),
       TYPE(RankHeader), FIELD(RankHeader, left), FIELD(RankHeader, cpu),
       FIELD(RankHeader, exit_notice), FIELD(RankHeader, message_event),
-      FIELD(RankHeader, active_peers), FIELD(RankHeader, failure_size), FIELD(RankHeader, failure),
-      TYPE(Slot), FIELD(Slot, head), FIELD(Slot, factor), FIELD(Slot, extents), FIELD(Slot, data),
-      TYPE(Signature), FIELD(Signature, dtype), FIELD(Signature, op), FIELD(Signature, flags),
+      FIELD(RankHeader, active_peers), FIELD(RankHeader, spares_taken),
+      FIELD(RankHeader, failure_size), FIELD(RankHeader, failure), TYPE(Slot), FIELD(Slot, head),
+      FIELD(Slot, factor), FIELD(Slot, extents), FIELD(Slot, data), TYPE(Signature),
+      FIELD(Signature, dtype), FIELD(Signature, op), FIELD(Signature, flags),
       FIELD(Signature, root), FIELD(Signature, longest), FIELD(Signature, balance), TYPE(Extents),
-      FIELD(Extents, output), FIELD(Extents, shared_list), TYPE(RingState),
+      FIELD(Extents, output), FIELD(Extents, shared_list), TYPE(RingState), FIELD(RingState, spare),
       FIELD(RingState, frames_read), FIELD(RingState, bytes_read), TYPE(Frame), FIELD(Frame, bytes),
       FIELD(Frame, id), FIELD(Frame, type), FIELD(Frame, dtype), FIELD(Frame, length),
       FIELD(Frame, sequence), TYPE(ControlAddress), FIELD(ControlAddress, size),
@@ -44,14 +45,14 @@ TEST(Layout, BelongsToTheProtocolVersion) {
       static_cast<int>(Frame::Type::kArrived), " ", kEagerBytes);
   EXPECT_EQ(text, R"(protocol 7
 GroupHeader 384: step_events@128
-RankHeader 7552: left@16 cpu@20 exit_notice@24 message_event@128 active_peers@136 failure_size@256 failure@260
+RankHeader 7552: left@16 cpu@20 exit_notice@24 message_event@128 active_peers@136 spares_taken@168 failure_size@256 failure@260
 Slot 1048960: head@8 factor@64 extents@128 data@384
 Signature 24: dtype@1 op@2 flags@3 root@4 longest@8 balance@16
 Extents 136: output@64 shared_list@128
-RingState 256: frames_read@128 bytes_read@136
+RingState 256: spare@4 frames_read@128 bytes_read@136
 Frame 32: bytes@8 id@16 type@24 dtype@25 length@26 sequence@28
 ControlAddress 56: size@16 storage@24
-3 ranks: 4755968 3702656 6860800 12517376
+3 ranks: 4755968 3702656 6860800 11993088
 counts: 11 21 9 10 65536)");
 }
 

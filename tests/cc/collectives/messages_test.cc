@@ -55,6 +55,25 @@ TEST(ManyPeers, NoMessageIsMissedWhileQuietPeersAreDropped) {
   });
 }
 
+// Rank 0 has more peers than spare areas, and each ring carries a tiny message first.
+TEST(ManyPeers, DataArrivesThroughRingsWithAndWithoutASpareArea) {
+  RunGroup(50, [](ProcessGroup& group) {
+    for (const size_t count : {1, 30'001, 9, 5'000}) {
+      std::vector<int> expected(count);
+      std::iota(expected.begin(), expected.end(), static_cast<int>(count));
+      for (int peer = 1; peer <= 20; ++peer) {
+        if (group.rank() != 0 && group.rank() != peer) continue;
+        const int other = peer - group.rank();
+        std::vector<int> received(count);
+        const Work send = group.Send(expected, other);
+        ASSERT_OK(group.Receive(received, other).Wait());
+        ASSERT_OK(send.Wait());
+        ASSERT_TRUE(received == expected);
+      }
+    }
+  });
+}
+
 // Sizes around the traded area's, in both directions at once, so that it changes hands mid-message.
 TEST(ShmChannel, MessagesThatInterleaveArriveWhole) {
   for (const int size : {2, 7}) {
