@@ -36,7 +36,9 @@ JoinOverrides OverridesFor(absl::Span<const int> members, JoinOverrides override
 // The caller may exclude the ranks of an error next, and it knows only the old numbers.
 absl::Status WithOldNumbers(const absl::Status& error, absl::Span<const int> global_ranks) {
   std::optional<Failure> failure = Failure::Of(error);
-  if (!failure) return error;
+  // That this rank has been excluded comes with its old number, and the agreement reports it.
+  const auto outside = [&](int rank) { return rank < 0 || rank >= std::ssize(global_ranks); };
+  if (!failure || std::ranges::any_of(failure->ranks, outside)) return error;
   for (int& rank : failure->ranks) rank = global_ranks[rank];
   absl::StrAppend(&failure->text, " (with the ranks numbered as in the new group)");
   return failure->ToStatus(error.code());

@@ -127,7 +127,7 @@ class TorchBackend final : public c10d::Backend {
 
 #if SHOAL_TORCH_FROM_2_14
   // As with torch's own backends, no other thread may use this one during `reconfigure`.
-  bool supportsReconfigure() const override { return true; }
+  bool supportsReconfigure() const override { return !shrunk_; }
   c10d::ReconfigureHandle get_reconfigure_handle() const override;
   WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
 #endif
@@ -276,6 +276,7 @@ class TorchBackend final : public c10d::Backend {
   c10::intrusive_ptr<c10d::Store> store_;  // Null once shut down.
   const bool reconfigurable_;
   bool serves_cuda_ = false;
+  bool shrunk_ = false;                     // Whether `shrink` made it.
   const Token identity_ = Token::Random();  // In its reconfigure handle.
   std::set<int64_t> used_uuids_;
 };

@@ -24,7 +24,7 @@
 namespace shoal::torch_adapter {
 namespace {
 
-constexpr int kShrinkAbort = 1;  // dist.SHRINK_ABORT
+constexpr int kShrinkAbort = 1;  // Torch's SHRINK_ABORT.
 
 // Ranks that this wakes can pass the error's ranks to `shrink_group`, like those of a death.
 absl::Status ExclusionOf(const RankNames& names, absl::Span<const int> ranks) {
@@ -104,7 +104,9 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::shrink(const std::vector<int64_t
                  std::move(own_options),
                  nccl_ ? nccl_->With(options) : nullptr,
                  as_gloo_};
-  return c10::make_intrusive<TorchBackend>(std::move(group), std::move(setup));
+  auto backend = c10::make_intrusive<TorchBackend>(std::move(group), std::move(setup));
+  backend->shrunk_ = true;
+  return backend;
 }
 
 std::shared_ptr<ProcessGroup> TorchBackend::Placeholder(const Setup& setup) {
@@ -123,6 +125,9 @@ c10d::ReconfigureHandle TorchBackend::get_reconfigure_handle() const {
 }
 
 WorkPtr TorchBackend::reconfigure(const c10d::ReconfigureOptions& options) {
+  TORCH_CHECK(!shrunk_,
+              "shoal: a group that shrink_group has made can't be reconfigured, as no new process "
+              "could find its store. Use reconfigure to remove ranks too");
   std::vector<std::string> handles = std::visit(
       [](const auto& given) { return std::vector<std::string>(given.begin(), given.end()); },
       options.handles);

@@ -130,7 +130,8 @@ absl::StatusOr<std::unique_ptr<ControlConnections>> Connector::ConnectControl() 
 
 absl::Status Connector::PeersError() {
   const auto error = store_.FindWithin(prefix_ + "error", kStoreTimeout);
-  if (absl::IsCancelled(error.status())) return error.status();
+  // The store of a shrink says Aborted when the survivors have changed.
+  if (absl::IsCancelled(error.status()) || absl::IsAborted(error.status())) return error.status();
   // A store that fails has died with its host, which the connections will show.
   return error.value_or(std::nullopt) ? DecodeError(**error) : absl::OkStatus();
 }

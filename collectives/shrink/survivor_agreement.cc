@@ -90,6 +90,9 @@ absl::Status SurvivorAgreement::Begin(absl::Span<const int> excluded) {
     if (Excludes(rank)) return WithdrawAsExcluded();
   }
   view_.gone.insert(excluded.begin(), excluded.end());
+  for (const int rank : Members()) {
+    failed_before_ = std::max(failed_before_, positions_[rank].view.failed_attempts);
+  }
   SHOAL_RETURN_IF_ERROR(Post(Stage::kProposed));
   // A rank whose note arrived ahead of that post may count on this one to have seen it.
   ReadNotes();
@@ -101,14 +104,15 @@ absl::Status SurvivorAgreement::Begin(absl::Span<const int> excluded) {
 
 absl::Status SurvivorAgreement::Agree(Form form) {
   constexpr absl::string_view kLateAdvice = "If it is only slow, raise the timeout";
-  std::optional<std::set<int>> tried;
   while (!committed_) {
     SHOAL_ASSIGN_OR_RETURN(const bool agreed, Await([&] { return MembersNotAt(Stage::kProposed); },
                                                     "shrink the group too", kLateAdvice));
     if (!agreed) continue;
     built_.reset();
     // All members have outlived the last attempt, so it did not fail for a death.
-    if (tried == view_.gone) return DecodeError(error_);
+    if (view_.failed_attempts > failed_before_ && last_failed_.gone == view_.gone.size()) {
+      return DecodeError(last_failed_.error);
+    }
 
     SHOAL_ASSIGN_OR_RETURN(
         const bool quorate,
@@ -116,7 +120,6 @@ absl::Status SurvivorAgreement::Agree(Form form) {
               "It may be forming a group of its own, as the machines in reach hold no majority"));
     if (!quorate) continue;
     SHOAL_RETURN_IF_ERROR(ClaimMachine());
-    tried = view_.gone;
     SHOAL_RETURN_IF_ERROR(Attempt(form));
     if (built_ != view_) continue;
 
@@ -133,14 +136,13 @@ absl::Status SurvivorAgreement::Attempt(Form form) {
   NoteStore store(*this);
   absl::Status status = form(store, Members());
   SHOAL_RETURN_IF_ERROR(withdrawal_);
-  if (view_ == attempted && status.ok()) {
+  if (view_ != attempted) return absl::IsCancelled(status) ? status : absl::OkStatus();
+  if (status.ok()) {
     built_ = view_;
     return Post(Stage::kBuilt);
   }
-  if (view_ == attempted) {
-    error_ = EncodeError(status, kLongestError);
-    SHOAL_RETURN_IF_ERROR(Adopt({view_.gone, view_.failed_attempts + 1}));
-  }
+  last_failed_ = {view_.gone.size(), EncodeError(status, kLongestError)};
+  SHOAL_RETURN_IF_ERROR(Adopt({view_.gone, view_.failed_attempts + 1}));
   return absl::IsCancelled(status) || absl::IsDeadlineExceeded(status) ? status : absl::OkStatus();
 }
 
@@ -181,7 +183,7 @@ absl::Status SurvivorAgreement::Observe() {
     next.gone.insert(position.view.gone.begin(), position.view.gone.end());
     if (position.view.failed_attempts > next.failed_attempts) {
       next.failed_attempts = position.view.failed_attempts;
-      error_ = position.error;
+      last_failed_ = position.last_failed;
     }
   }
   return next == view_ ? absl::OkStatus() : Adopt(std::move(next));
@@ -208,7 +210,8 @@ void SurvivorAgreement::ReadNotes() {
     if (!DecodePrefix(rest, position.stage)) continue;
     if (position.stage == Stage::kKey) {
       if (std::string key, value; Decode(rest, key, value)) keys_[key] = std::move(value);
-    } else if (DecodePrefix(rest, position.view.failed_attempts, position.error)) {
+    } else if (DecodePrefix(rest, position.view.failed_attempts, position.last_failed.gone,
+                            position.last_failed.error)) {
       for (int rank = 0; DecodePrefix(rest, rank);) position.view.gone.insert(rank);
       const bool built = position.stage == Stage::kBuilt || position.stage == Stage::kCommitted;
       positions_[author] = std::move(position);
@@ -225,7 +228,7 @@ absl::Status SurvivorAgreement::Adopt(View view) {
 
 // To the ranks that are gone as well, which is how a stopped one learns of it.
 absl::Status SurvivorAgreement::Post(Stage stage) {
-  std::string note = Encode(stage, view_.failed_attempts, error_);
+  std::string note = Encode(stage, view_.failed_attempts, last_failed_.gone, last_failed_.error);
   for (const int rank : view_.gone) note += Encode(rank);
   std::vector<int> everyone(context_.size());
   std::iota(everyone.begin(), everyone.end(), 0);

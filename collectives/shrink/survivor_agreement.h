@@ -64,10 +64,15 @@ class SurvivorAgreement {
   // The first byte of a note. All but kKey are a rank's stage, and come with its view.
   enum class Stage : uint8_t { kSilent, kProposed, kBuilt, kCommitted, kWithdrawn, kKey };
 
+  struct FailedAttempt {
+    size_t gone = 0;    // How many ranks its view had.
+    std::string error;  // From EncodeError.
+  };
+
   struct Position {
     Stage stage = Stage::kSilent;
     View view;
-    std::string error;  // From EncodeError: why the last attempt failed.
+    FailedAttempt last_failed;
   };
 
   absl::Status Begin(absl::Span<const int> excluded);
@@ -101,8 +106,9 @@ class SurvivorAgreement {
   std::map<std::string, std::string> keys_;
 
   View view_;
-  std::string error_;          // As in Position.
-  std::optional<View> built_;  // Of the group that this rank holds.
+  FailedAttempt last_failed_;
+  uint32_t failed_before_ = 0;  // The attempts that had failed when this call began.
+  std::optional<View> built_;   // Of the group that this rank holds.
   bool begun_ = false;
   bool outvoted_ = false;    // Whether a side that excludes this rank has won.
   bool committed_ = false;   // Whether a member has committed to `built_`.

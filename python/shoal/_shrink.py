@@ -1,10 +1,11 @@
 """Completes ``dist.shrink_group`` for Shoal's groups.
 
 Torch's function assumes that exactly the ranks it was given are gone, that the store is still
-there, and that the group has one device. Two of its steps are wrapped, for Shoal's groups alone.
+there, and that the group has one device. Three of its steps are wrapped, for Shoal's groups alone.
 """
 
 import functools
+import hashlib
 from typing import Any
 
 import torch.distributed as dist
@@ -18,17 +19,29 @@ _c10d: Any = distributed_c10d
 
 
 def install() -> None:
-    """Wraps the steps that choose the backend, and that replace the group."""
+    """Wraps the steps that choose the backend, name the new group, and install it."""
     choose = _c10d._validate_shrink_backend_requirements
+    describe = _c10d._extract_group_metadata
     replace = _c10d._finalize_shrunk_group
 
     @functools.wraps(choose)
     def choose_backend(info: dict[str, Any]) -> object:
-        group = info["process_group"]
-        backends = [backend_of(group, device) for device in group._device_types]
-        if not backends or backends[0] is None or not all(backends):
+        backend = _only_backend(info["process_group"])
+        if backend is None:
             return choose(info)
-        return _DefaultBackend(backends[0]) if info["is_default_group"] else backends[0]
+        return _DefaultBackend(backend) if info["is_default_group"] else backend
+
+    @functools.wraps(describe)
+    def describe_group(old: Any) -> Any:
+        count = _c10d._world.group_count
+        metadata = describe(old)
+        if _only_backend(old) is not None:
+            # Torch counts groups, to name them. But the ranks outside a subgroup know nothing of
+            # this one, and all must count alike. So its name comes from the old one instead.
+            _c10d._world.group_count = count
+            origin = f"{old.group_name} of {old.size()}, shrunk"
+            metadata["new_group_name"] = hashlib.sha256(origin.encode()).hexdigest()[:40]
+        return metadata
 
     @functools.wraps(replace)
     def replace_group(info: dict[str, Any], excluded: set[int], backend: Any, *rest: Any) -> Any:
@@ -36,7 +49,14 @@ def install() -> None:
         return _replace(info, backend, finish) if isinstance(backend, _C.Backend) else finish()
 
     _c10d._validate_shrink_backend_requirements = choose_backend
+    _c10d._extract_group_metadata = describe_group
     _c10d._finalize_shrunk_group = replace_group
+
+
+def _only_backend(group: Any) -> _C.Backend | None:
+    """Shoal's backend, if it serves all of the group's devices."""
+    backends = [backend_of(group, device) for device in group._device_types]
+    return backends[0] if backends and all(backends) else None
 
 
 class _DefaultBackend:
@@ -63,13 +83,7 @@ def _replace(info: dict[str, Any], backend: _C.Backend, finish: Any) -> Any:
     devices = old._device_types
     kind = getattr(dist.ProcessGroup.BackendType, old._get_backend_name().upper())
     world.pg_map[old] = (world.pg_map[old][0], backend.store)
-    # Torch counts the new group, and names it by the count. But the ranks outside a subgroup know
-    # nothing of this, and all must count alike. So the name comes from the old one instead.
-    count, world.group_count = world.group_count, int.from_bytes(old.group_name.encode(), "big")
-    try:
-        new = finish()
-    finally:
-        world.group_count = 0 if info["is_default_group"] else count
+    new = finish()
 
     ranks = backend.options.global_ranks_in_group or range(backend.size())
     world.pg_group_ranks[new] = {rank: index for index, rank in enumerate(ranks)}

@@ -208,6 +208,22 @@ def test_a_subgroup_takes_its_own_ranks_and_keeps_the_global_ones(tmp_path):
     assert counts[1] == counts[2] == counts[4], "the next new_group would have different names"
 
 
+def test_two_subgroups_of_the_same_ranks_shrink():
+    flags = Flags()
+
+    def body(rank):
+        groups = [dist.new_group([0, 1, 2]) for _ in range(2)]
+        if rank == 2:
+            return flags.wait(0, 1)
+        groups = [dist.shrink_group([2], group) for group in groups]
+        assert [gather(rank, group) for group in groups] == [[0, 1], [0, 1]]
+        flags.set(rank)
+        return [group.group_name for group in groups]
+
+    first, second, _ = run_ranks(3, body)
+    assert first == second and len(set(first)) == 2
+
+
 def test_a_stopped_rank_gets_an_error_and_damages_nothing():
     flags = Flags()
 

@@ -13,6 +13,7 @@
 #include <thread>
 #include <vector>
 
+#include "backend/shrinker.h"
 #include "collectives/gloo/gloo_network.h"
 #include "tests/cc/groups.h"
 #include "tests/cc/memory_network.h"
@@ -137,6 +138,16 @@ TEST_P(Healthy, ATimeoutNamesTheLateRankWhichTheNextCallCanExclude) {
     counts.Await(0, 2);
     ShrinkTo(group, late, {1, 2});
     ++counts[1];
+  });
+}
+
+TEST_P(Healthy, AnErrorOfOneSurvivorIsEveryones) {
+  RunPlacing(GetParam(), [](ProcessGroup& group) {
+    const auto fail = [] { return absl::ResourceExhaustedError("no descriptor is left"); };
+    if (group.rank() == 0) std::this_thread::sleep_for(kShortTimeout);  // So that the others sleep.
+    EXPECT_THAT(group.shrinker().Shrink({}, {.announce = fail}).status(),
+                FailsWith("no descriptor is left"));
+    ShrinkTo(group, {}, {0, 1, 2, 3});
   });
 }
 
