@@ -89,7 +89,8 @@ class ProcessGroup {
   std::vector<int> global_ranks() const;
 
   // Returns when this rank's output is complete and its buffers are its own again. While peers
-  // keep up, this allocates nothing and makes no system call.
+  // keep up, this allocates nothing and makes no system call, but for yielding the core if ranks
+  // outnumber their cores.
   absl::Status Run(const Collective& collective);
 
   // The same without waiting. Lists of buffers are copied, and Shoal's own blocks are retained.

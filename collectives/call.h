@@ -16,7 +16,7 @@ namespace shoal {
 using Bytes = absl::Span<std::byte>;
 
 // A Collective, checked, and seen from one rank as bytes given to and taken from each peer. That
-// view is the same for every operation, so routes need not tell operations apart.
+// view is the same for every operation, so shared memory need not tell operations apart.
 class Call {
  public:
   // `collective` must outlive this. `timeout` bounds each wait for a peer.
