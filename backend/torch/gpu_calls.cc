@@ -87,7 +87,7 @@ std::optional<WorkPtr> GpuCalls::Issue(const Call& call, NcclCall forward, Batch
   if (route == Route::kStaged) return std::nullopt;
   if (route == Route::kCudaIpc && !apart) return own_.RunOnIpc(call, batch);
   if (route == Route::kCudaIpc) {
-    const WorkPtr work = watch_.RunOnIpc(
+    WorkPtr work = watch_.RunOnIpc(
         call, [&] { return own_.ConnectIpc() ? own_.RunOnIpc(call, batch) : nullptr; });
     // A capture goes to NCCL, and can't connect it. The calls that warm it up may all come here.
     if (work && !nccl_.connected()) BarrierOnNccl(call.device, {});
