@@ -146,7 +146,8 @@ bool GroupSegment::Alive(int rank) const {
 }
 
 bool GroupSegment::KnownToBeGone(int rank) const {
-  return header(rank).left.load(std::memory_order_relaxed) != 0 || HasDied(header(rank));
+  if (header(rank).left.load(std::memory_order_relaxed) != 0) return true;
+  return header(rank).process != own_header().process && HasDied(header(rank));
 }
 
 // Where a sandbox has no robust futexes, the record lock is enough.
