@@ -356,7 +356,8 @@ def test_a_group_takes_two_threads_and_a_descriptor_or_two(limit, records):
         for _ in range(10):
             dist.barrier(dist.new_group(), async_op=True).wait()
         assert len(descriptors()) - files == 10 + records
-        assert status_number("Threads") - threads == 20
+        # From 2.16 torch's flight recorder makes futures, whose thread stays for a moment.
+        wait_until(lambda: status_number("Threads") - threads == 20)
 
     run_ranks(1, body)
 
