@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 # Unoptimised and instrumented, the tests run many times as slowly.
-options=(--test_env=SOAK_ROUNDS=4 --local_test_jobs=2)
+options=(--test_env=SOAK_ROUNDS=4 --local_test_jobs=2 --test_timeout=900)
 address=(--config=asan //tests/cc/... //tests/cuda:all)
 thread=(--config=tsan //tests/cc:protocol_tests)
 fuzzers=(//tests/fuzz:{messages,store_file,ticket}_fuzzer)
