@@ -32,6 +32,7 @@ shoal_library(
         "//collectives:signature",
         "//collectives/group:failure_detector",
         "//collectives/group:group_context",
+        "//collectives/group:group_segment",
         "//rendezvous:rank_names",
         "//rendezvous:store",
         "@absl",

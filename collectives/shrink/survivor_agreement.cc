@@ -11,6 +11,7 @@
 #include "base/poll.h"
 #include "base/status.h"
 #include "base/wire.h"
+#include "collectives/group/group_segment.h"
 #include "collectives/signature.h"
 #include "rendezvous/rank_names.h"
 
@@ -19,7 +20,6 @@ namespace {
 
 // A look at a rank of this machine costs a system call, so each watch takes the next few.
 constexpr Duration kWatchGap = std::chrono::milliseconds(1);
-constexpr int kNeighboursPerWatch = 16;
 
 constexpr size_t kLongestError = 1024;
 
@@ -192,8 +192,8 @@ absl::Status SurvivorAgreement::Observe() {
 std::vector<int> SurvivorAgreement::FindGoneRanks() {
   if (!next_watch_.Expired()) return {};
   std::vector<int> gone;
-  for (int left = context_.size(), neighbours = 0; left > 0 && neighbours < kNeighboursPerWatch;
-       --left) {
+  for (int left = context_.size(), neighbours = 0;
+       left > 0 && neighbours < shm::GroupSegment::kRanksPerCheck; --left) {
     const int rank = last_watched_ = (last_watched_ + 1) % context_.size();
     if (rank == context_.rank() || view_.gone.contains(rank)) continue;
     neighbours += context_.topology().IsNeighbour(rank) ? 1 : 0;
