@@ -317,6 +317,27 @@ def test_pool_that_cannot_replace_a_worker_fails_its_tasks():
     join(start(fork, run_out_of_descriptors_and_recover))
 
 
+def submit_while_a_worker_fails_to_start():
+    real_fork, results = os.fork, []
+
+    def fail_once():
+        os.fork = real_fork
+        results.append(pool.apply_async(abs, [-2]))
+        wait_until(lambda: not pool._inqueue.empty())
+        raise BlockingIOError
+
+    with fork.Pool(1, maxtasksperchild=1) as pool:
+        os.fork = fail_once
+        assert pool.apply(abs, [-1]) == 1
+        wait_until(lambda: results)
+        assert results[0].get(PATIENCE) == 2
+        join_soon(pool)
+
+
+def test_pool_does_not_fail_a_task_for_a_shortage_that_came_before_it():
+    join(start(fork, submit_while_a_worker_fails_to_start))
+
+
 def receive_with_too_many_descriptors_in_flight():
     if os.getuid() == 0:  # The limit does not hold for root.
         os.setuid(65534)

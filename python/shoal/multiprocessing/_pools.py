@@ -95,6 +95,8 @@ class _Worker(_processes.SharingProcess):
         tasks, results, _, _, most_tasks, *_ = self._args
         if most_tasks is not None:  # It may end with results unread, and a pool reads them all.
             self._linger_seconds = 300.0
+        # A task that comes later gets an attempt of its own, as a shortage may be over by then.
+        task_was_waiting = not tasks.empty()
         try:
             super().start()
         except OSError as error:
@@ -102,7 +104,8 @@ class _Worker(_processes.SharingProcess):
                 raise
             self._failed = True
             self._sentinel = tasks._reader.fileno()
-            tasks.fail_next(results, error)
+            if task_was_waiting:
+                tasks.fail_next(results, error)
 
     @property
     def sentinel(self) -> int:
