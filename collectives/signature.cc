@@ -10,14 +10,6 @@
 #include "base/status.h"
 
 namespace shoal {
-namespace {
-
-// Odd, so that one wrong size can never cancel out.
-uint64_t Weight(uint64_t sender, uint64_t receiver) {
-  return MixBits((sender + 1) << 32 | receiver) | 1;
-}
-
-}  // namespace
 
 uint64_t Signature::BalanceOf(const Call& call) {
   const Collective& collective = call.collective();
@@ -26,14 +18,14 @@ uint64_t Signature::BalanceOf(const Call& call) {
   if (!call.traits().uniform()) {
     for (int peer = 0; peer < call.size(); ++peer) {
       if (peer == rank) continue;
-      balance += call.InputFor(peer).size() * Weight(rank, peer) -
-                 call.OutputFrom(peer).size() * Weight(peer, rank);
+      balance += call.InputFor(peer).size() * WeightOfPair(rank, peer) -
+                 call.OutputFrom(peer).size() * WeightOfPair(peer, rank);
     }
   }
   if (collective.context != 0) {
     // As if passed around a ring of the ranks.
     const int next = (rank + 1) % call.size();
-    balance += collective.context * (Weight(rank, rank) - Weight(next, next));
+    balance += collective.context * (WeightOfPair(rank, rank) - WeightOfPair(next, next));
   }
   return balance;
 }

@@ -113,6 +113,11 @@ constexpr uint64_t MixBits(uint64_t value) {
   return value ^ (value >> 31);
 }
 
+// The weight of a term of Signature::balance. Odd, so that one wrong size can never cancel out.
+constexpr uint64_t WeightOfPair(uint64_t sender, uint64_t receiver) {
+  return MixBits((sender + 1) << 32 | receiver) | 1;
+}
+
 }  // namespace shoal
 
 #endif  // SHOAL_COLLECTIVES_SIGNATURE_H_

@@ -4,14 +4,6 @@
 #include <iterator>
 
 namespace shoal {
-namespace {
-
-// See Signature::balance.
-uint64_t WeightOfPair(uint64_t sender, uint64_t receiver) {
-  return MixBits((sender + 1) << 32 | receiver) | 1;
-}
-
-}  // namespace
 
 CallSigner::CallSigner(int rank, int size) : rank_(rank), size_(size) {
   for (int peer = 0; peer < size; ++peer) {
