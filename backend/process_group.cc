@@ -19,9 +19,6 @@ namespace {
 // Enough for peers that are only a little behind, and too little to hold up an exit.
 constexpr Duration kDestructorGrace = std::chrono::seconds(2);
 
-// Outside the range of users' tags.
-constexpr int64_t kArrivalTag = int64_t{1} << 32;
-
 // A Collective with copies of its lists, and a hold on those of its buffers that are Shoal's.
 class HeldCollective {
  public:

@@ -14,6 +14,9 @@ namespace shoal {
 // As a receive's source: whichever rank sends first.
 inline constexpr int kAnySource = -1;
 
+// The tag of a monitored barrier's messages. It is outside the range of users' tags.
+inline constexpr int64_t kArrivalTag = int64_t{1} << 32;
+
 namespace record {
 struct Entry;
 }  // namespace record

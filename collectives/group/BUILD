@@ -37,6 +37,7 @@ shoal_library(
         "//collectives:route",
         "//collectives:signature",
         "//collectives:topology",
+        "//collectives:transfer",
         "@absl",
     ],
 )

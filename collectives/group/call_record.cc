@@ -10,14 +10,12 @@
 #include "absl/strings/str_cat.h"
 #include "base/fork.h"
 #include "base/thread.h"
+#include "collectives/transfer.h"
 
 namespace shoal {
 namespace {
 
 using record::State;
-
-// As in ProcessGroup::MonitoredBarrier.
-constexpr uint64_t kArrivalTag = uint64_t{1} << 32;
 
 uint8_t KindOfThread() {
   struct Answer {
