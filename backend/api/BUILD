@@ -33,6 +33,7 @@ shoal_library(
     hdrs = ["conversions.h"],
     tags = ["manual"],
     deps = [
+        "//allocator:memory",
         "//backend:process_group",
         "//base:failure",
         "//include:headers",

@@ -4,22 +4,50 @@
 #include <stdexcept>
 
 #include "absl/strings/str_cat.h"
+#include "allocator/memory.h"
 #include "base/failure.h"
 
 namespace shoal::v1 {
 namespace {
 
-// The enumerations are converted by number, so a new value goes last in both.
-constexpr bool SameNumber(auto own, auto core) {
-  return static_cast<int>(own) == static_cast<int>(core);
+// Whether `values` are numbered from 0 to `count` - 1, so that none is left out.
+constexpr bool NumberedInOrder(int count, auto... values) {
+  int next = 0;
+  return ((static_cast<int>(values) == next++) && ...) && next == count;
 }
 
-static_assert(SameNumber(DType::kComplex128, kDTypeCount - 1));
-static_assert(SameNumber(ReduceOp::kPremulSum, kReduceOpCount - 1));
-static_assert(SameNumber(Operation::kReceive, kOperationCount - 1));
-static_assert(SameNumber(Failure::Kind::kInterrupted, shoal::Failure::Kind::kInterrupted));
-static_assert(SameNumber(StatusCode::kUnauthenticated, absl::StatusCode::kUnauthenticated));
-static_assert(SameNumber(BarrierMonitor::kRankZero, shoal::BarrierMonitor::kRankZero));
+// Asserts that both enumerations give the `count` names that follow the same numbers.
+#define SHOAL_ASSERT_SAME_VALUES(Public, Core, count, ...) \
+  static_assert([] {                                       \
+    using enum Public;                                     \
+    return NumberedInOrder(count, __VA_ARGS__);            \
+  }());                                                    \
+  static_assert([] {                                       \
+    using enum Core;                                       \
+    return NumberedInOrder(count, __VA_ARGS__);            \
+  }())
+
+// The enumerations are converted by number, so a new value goes last in both, and here.
+SHOAL_ASSERT_SAME_VALUES(DType, shoal::DType, kDTypeCount, kBytes, kBool, kInt8, kUint8, kInt16,
+                         kUint16, kInt32, kUint32, kInt64, kUint64, kFloat8E4M3Fn, kFloat8E4M3Fnuz,
+                         kFloat8E5M2, kFloat8E5M2Fnuz, kFloat16, kBFloat16, kFloat32, kFloat64,
+                         kComplex32, kComplex64, kComplex128);
+SHOAL_ASSERT_SAME_VALUES(ReduceOp, shoal::ReduceOp, kReduceOpCount, kSum, kAvg, kProduct, kMin,
+                         kMax, kBitAnd, kBitOr, kBitXor, kPremulSum);
+SHOAL_ASSERT_SAME_VALUES(Operation, shoal::Operation, kOperationCount, kAllReduce, kReduce,
+                         kReduceScatter, kBroadcast, kAllGather, kGather, kScatter, kAllToAll,
+                         kBarrier, kSend, kReceive);
+SHOAL_ASSERT_SAME_VALUES(Failure::Kind, shoal::Failure::Kind, 6, kDied, kLeft, kTimeout,
+                         kDisagreement, kAborted, kInterrupted);
+SHOAL_ASSERT_SAME_VALUES(StatusCode, absl::StatusCode, 17, kOk, kCancelled, kUnknown,
+                         kInvalidArgument, kDeadlineExceeded, kNotFound, kAlreadyExists,
+                         kPermissionDenied, kResourceExhausted, kFailedPrecondition, kAborted,
+                         kOutOfRange, kUnimplemented, kInternal, kUnavailable, kDataLoss,
+                         kUnauthenticated);
+SHOAL_ASSERT_SAME_VALUES(BarrierMonitor, shoal::BarrierMonitor, 2, kEveryRank, kRankZero);
+SHOAL_ASSERT_SAME_VALUES(Memory::Kind, shoal::Memory::Kind, 3, kHost, kPinned, kGpu);
+#undef SHOAL_ASSERT_SAME_VALUES
+
 static_assert(kAnySource == shoal::kAnySource && kNoGpu == shoal::kNoGpu);
 
 template <typename View, typename List>

@@ -6,8 +6,6 @@
 namespace shoal::v1 {
 namespace {
 
-static_assert(static_cast<int>(Memory::Kind::kGpu) == static_cast<int>(shoal::Memory::Kind::kGpu));
-
 BlockRef PublicBlock(shoal::BlockRef core) {
   if (core == nullptr) return nullptr;
   const Block block = {core->data, core->size, core->gpu};
