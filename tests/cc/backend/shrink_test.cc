@@ -43,14 +43,6 @@ class SharedNumbers {
       mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
 };
 
-void AwaitStop(pid_t process) {
-  std::string field;
-  while (field != "T") {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    std::ifstream("/proc/" + std::to_string(process) + "/stat") >> field >> field >> field;
-  }
-}
-
 Placing On(std::string name, std::vector<std::vector<int>> machines, bool threads = false) {
   return {std::move(name), {std::move(machines)}, threads ? ConnectInMemory : ConnectGloo, threads};
 }
@@ -162,6 +154,14 @@ TEST(Shrink, BadArgumentsLeaveTheGroupWorking) {
 }
 
 #ifndef __SANITIZE_THREAD__
+
+void AwaitStop(pid_t process) {
+  std::string field;
+  while (field != "T") {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    std::ifstream("/proc/" + std::to_string(process) + "/stat") >> field >> field >> field;
+  }
+}
 
 class Faulty : public ::testing::TestWithParam<Placing> {};
 
