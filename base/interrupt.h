@@ -24,9 +24,6 @@ absl::Status CheckInterrupt();
 // Whether the caller is a signal handler that the check has run, with a wait suspended below it.
 bool InInterruptCheck();
 
-// Whether any thread is in the check, and so may not have seen that its wait is over.
-bool AnyInInterruptCheck();
-
 }  // namespace shoal
 
 #endif  // SHOAL_BASE_INTERRUPT_H_

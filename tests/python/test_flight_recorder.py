@@ -12,8 +12,6 @@ from faults import Flags, error_of, wait_until
 from ranks import HANG_SECONDS, join, run_processes, run_ranks
 from torch._C import _distributed_c10d as c10d
 
-TORCH_RECORDS = hasattr(dist.distributed_c10d, "_maybe_attach_flight_recorder")
-
 
 def entries(**options):
     return pickle.loads(c10d._dump_fr_trace(**options)).get("entries", [])
