@@ -1,8 +1,12 @@
 #include "tests/cc/groups.h"
 
+#include <sys/mman.h>
+
+#include <atomic>
 #include <cstdlib>
 #include <ctime>
 #include <numeric>
+#include <thread>
 
 #include "rendezvous/file_store.h"
 
@@ -47,11 +51,26 @@ std::unique_ptr<ProcessGroup> JoinWith(const std::string& path, int rank, int si
 
 void RunWith(int size, const Placing& placing, const std::function<void(ProcessGroup&)>& body,
              const std::set<int>& killed) {
+  // No body starts until all have joined, as a failure that it causes could end a slow rank's join.
+  void* const page = mmap(nullptr, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(page, MAP_FAILED);
+  std::atomic<int>& joined = *new (page) std::atomic<int>(0);
   const auto run = [&, path = FreshPath()](int rank) {
-    if (const auto group = JoinWith(path, rank, size, placing)) body(*group);
+    const auto group = JoinWith(path, rank, size, placing);
+    ++joined;
+    if (!group) return;
+    const Deadline deadline = Deadline::After(kTestTimeout);
+    while (joined < size && !deadline.Expired()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    body(*group);
   };
-  if (placing.threads) return RunThreads(size, run);
-  killed.empty() ? RunRanks(size, run) : RunProcesses(size, run, killed);
+  if (placing.threads) {
+    RunThreads(size, run);
+  } else {
+    killed.empty() ? RunRanks(size, run) : RunProcesses(size, run, killed);
+  }
+  munmap(page, 1);
 }
 
 }  // namespace

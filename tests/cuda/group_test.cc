@@ -353,6 +353,7 @@ TEST_P(CudaFaultTest, StalledGpuEndsInATimeout) {
   RunOnGpus([](const Rank& self) {
     const BlockRef block = self.Floats(1);
     ASSERT_OK(RunToEnd(self.group, AllReduce(Whole(block))));
+    self.group.Run(Barrier()).IgnoreError();  // So that no timeout ends a peer's first call.
     std::optional<Gate> stall;
     if (self.rank == 1) stall.emplace(CurrentStream(self.gpu));
     Collective collective = AllReduce(Whole(block));

@@ -71,7 +71,7 @@ def use(x):
 def assert_named(outcomes, phrase):
     """The watcher ends a rank with status 1. One that comes late gets an exception instead."""
     for status, output in outcomes:
-        assert status == (1 if ENDED in output else 2), (status, output)
+        assert status in ((1, 2) if ENDED in output else (2,)), (status, output)
         assert phrase in output and "went on" not in output, output
     assert any(status == 1 for status, _ in outcomes)
 

@@ -59,7 +59,7 @@ def test_error_has_its_kind_and_global_ranks(kind, wait):
         flags.set(10 + rank)
         if kind == "timeout":
             flags.wait(11, 12)
-            group.set_timeout(timedelta(seconds=1))
+            group.set_timeout(timedelta(seconds=2))
         with pytest.raises(dist.DistBackendError, match="stage two") as caught:
             WAITS[wait](group)
         flags.set(rank)

@@ -54,7 +54,8 @@ class FolderStore(dist.Store):
 
 @pytest.mark.parametrize("way", ["file", "tcp", "env", "torch store", "python store", "by device"])
 def test_init_then_destroy_then_init_again(way, tmp_path):
-    ports = [free_port(), free_port()]
+    with socket.create_server(("127.0.0.1", 0)) as held:  # So that the two ports differ.
+        ports = [held.getsockname()[1], free_port()]
 
     def body(rank):
         for attempt, port in enumerate(ports):

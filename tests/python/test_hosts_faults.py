@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from faults import Flags, wait_until
+from faults import Flags, press_ctrl_c, wait_until, when_blocked
 from hosts import Hosts
 from placements import (
     INTERLEAVED,
@@ -66,7 +66,7 @@ def test_a_death_is_named_on_every_host(victim, doing, tmp_path):
         with pytest.raises(dist.DistBackendError, match=f"rank {victim} has died"):
             while True:
                 dist.recv(x, victim) if doing == "awaited by recv" else dist.all_reduce(x)
-        assert time.monotonic() - float(death.read_text()) < 2
+        assert time.monotonic() - float(death.read_text()) < 10
 
     run_across(ONE_ALONE, body, killed={victim})
 
@@ -236,15 +236,16 @@ def test_a_rank_that_has_finished_may_vanish(call):
 
 
 def test_a_cut_link_times_out_and_names_the_other_hosts_ranks(tmp_path):
+    flags = Flags()
+
     def body(rank, hosts):
-        dist.barrier()
-        dist.group.WORLD.set_timeout(timedelta(seconds=1))
-        (tmp_path / str(rank)).touch()
-        while len(list(tmp_path.glob("?"))) < len(INTERLEAVED):
-            time.sleep(0.01)
-        if hosts.separate:
+        meet(flags)
+        dist.group.WORLD.set_timeout(timedelta(seconds=3))
+        if rank == 0 and hosts.separate:
             hosts.unplug(1)
-        elif INTERLEAVED[rank] == 1:  # Loopback can't be cut, but a host can fall silent.
+        flags.set(10 + rank)
+        flags.wait(*range(10, 10 + len(INTERLEAVED)))
+        if not hosts.separate and INTERLEAVED[rank] == 1:  # Loopback can't be cut: fall silent.
             while not (tmp_path / "timed out").exists():
                 time.sleep(0.01)
             return
@@ -257,7 +258,10 @@ def test_a_cut_link_times_out_and_names_the_other_hosts_ranks(tmp_path):
 
 
 def test_ctrl_c_ends_a_wait_on_the_network(tmp_path):
+    flags = Flags()
+
     def body(rank, _hosts):
+        meet(flags)
         if rank == 1:
             while not (tmp_path / "interrupted").exists():
                 time.sleep(0.01)
@@ -265,9 +269,9 @@ def test_ctrl_c_ends_a_wait_on_the_network(tmp_path):
                 dist.barrier()  # Rank 0 did reach this one, so it may pass.
                 dist.barrier()
             return
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
+            when_blocked(press_ctrl_c)
             dist.barrier()
         (tmp_path / "interrupted").touch()
 

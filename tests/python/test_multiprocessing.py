@@ -287,7 +287,7 @@ def test_manager_shares_tensors(context):
 def keep_the_results_of_many_workers():
     resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
     kept = []
-    with fork.Pool(2, maxtasksperchild=1) as pool:
+    with fork.Pool(1, maxtasksperchild=1) as pool:
         with pytest.raises(RuntimeError, match="too many open files.*ulimit -n"):
             for tensor in pool.imap(torch.tensor, range(100)):
                 kept.append(tensor)

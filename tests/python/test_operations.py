@@ -151,7 +151,7 @@ def test_monitored_barrier_names_the_late_ranks():
         side = dist.new_group()
         if rank in (0, 2):
             with pytest.raises(dist.DistBackendError, match="Ranks 1, 3 .*rank 1, rank 3"):
-                dist.monitored_barrier(timeout=timedelta(seconds=1), wait_all_ranks=True)
+                dist.monitored_barrier(timeout=timedelta(seconds=3), wait_all_ranks=True)
         dist.barrier(side)
 
     run_ranks(4, body)

@@ -426,7 +426,7 @@ def test_a_wait_is_counted_for_the_rank_that_came_last(tmp_path, machines):
         join(tmp_path / "store", rank, 4)
         if rank > 0:
             flags.wait(*range(rank))
-            time.sleep(0.1)
+            time.sleep(1.5 if rank == 3 else 0.1)
         began = time.monotonic()
         when_waiting(lambda: flags.set(rank))
         dist.all_reduce(torch.ones(1))

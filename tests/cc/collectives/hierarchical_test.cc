@@ -159,7 +159,7 @@ TEST(AcrossMachines, ADeathAtAnyMomentOfAnyCallIsNamedByAll) {
     const int victim = static_cast<int>(operation) % 4;
     const auto body = [&](ProcessGroup& group) {
       const Case c({operation, 400'000, 1}, group.rank(), group.size());
-      ASSERT_OK(group.Run(Barrier()));
+      group.Run(Barrier()).IgnoreError();  // A slow rank may hear of the death here already.
       if (group.rank() == victim) {
         std::thread([] {
           std::this_thread::sleep_for(
@@ -185,7 +185,9 @@ TEST(AcrossMachines, ARankThatLeftFailsOnlyTheCallsThatItMissed) {
     ASSERT_OK(send.Wait());
     ASSERT_OK(group.Receive({&value, 1}, kAnySource).Wait());
     EXPECT_EQ(value, (group.rank() + 2) % 3);
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    // Nobody fails the group until all three have their message.
+    for (const int peer : {0, 1, 2}) group.Send({}, peer, 1).Wait().IgnoreError();
+    for (const int peer : {0, 1, 2}) group.Receive({}, peer, 1).Wait().IgnoreError();
     EXPECT_THAT(group.Run(Barrier()), FailsWith("rank 3 has exited"));
   });
 }
