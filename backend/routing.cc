@@ -130,10 +130,10 @@ absl::StatusOr<std::unique_ptr<Network>> Enter(GroupContext& context, Store& sto
   if (topology.machines() > 1) {
     if (factory == nullptr) {
       return rendezvous
-          .AllGather(
-              absl::UnimplementedError(absl::StrCat("the group needs Gloo, as ", plan.why_gloo,
-                                                    ". Link //collectives/gloo:gloo_network, and "
-                                                    "set GroupOptions::network to ConnectGloo")))
+          .AllGather(absl::UnimplementedError(
+              absl::StrCat("the group needs Gloo, as ", plan.why_gloo,
+                           ". Link shoal_gloo, and set GroupOptions::network to GlooNetwork(), or "
+                           "to ConnectGloo with the headers in backend/")))
           .status();
     }
     SHOAL_ASSIGN_OR_RETURN(control,
@@ -185,7 +185,7 @@ absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, D
       plan.uses_gloo ? MakeHierarchicalCommunicator(context, network, overrides.hierarchical_tuning,
                                                     overrides.shm_tuning)
                      : MakeShmCommunicator(context, overrides.shm_tuning);
-  joined.messages = std::make_unique<ProgressEngine>(context, network);
+  joined.messages = std::make_unique<ProgressEngine>(context, network, overrides.shm_tuning);
   Communicator* const communicator = joined.communicator.get();
   const absl::Status started = joined.messages->Start([=] { communicator->Disconnect(); });
   if (!started.ok()) return context.FailHere(started);

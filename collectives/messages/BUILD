@@ -79,6 +79,7 @@ shoal_library(
         "//collectives/group:backoff",
         "//collectives/group:failure_detector",
         "//collectives/group:group_context",
+        "//collectives/shm:tuning",
         "@absl",
     ],
 )
@@ -91,5 +92,7 @@ shoal_library(
         ":channel",
         "//base:status",
         "//collectives/group:group_segment",
+        "//collectives/shm:copy",
+        "//collectives/shm:tuning",
     ],
 )

@@ -23,16 +23,19 @@ absl::Status CancelledByDestroy() { return absl::AbortedError(DestroyedError().m
 
 }  // namespace
 
-ProgressEngine::ProgressEngine(GroupContext& context, const std::shared_ptr<Network>& network)
+ProgressEngine::ProgressEngine(GroupContext& context, const std::shared_ptr<Network>& network,
+                               const std::optional<shm::Tuning>& tuning)
     : context_(context),
       segment_(context.detector().segment()),
       event_(segment_.own_header().message_event),
+      tuning_(tuning ? *tuning : shm::Tuning::For(segment_.size(), segment_.oversubscribed())),
       spans_machines_(context.topology().machines() > 1) {
   const Topology& topology = context.topology();
   std::vector<std::unique_ptr<Channel>> channels;
   for (int rank = 0; rank < context.size(); ++rank) {
-    channels.push_back(topology.IsNeighbour(rank) ? MakeShmChannel(segment_, topology.IndexOf(rank))
-                                                  : MakeNetworkChannel(context, network, rank));
+    channels.push_back(topology.IsNeighbour(rank)
+                           ? MakeShmChannel(segment_, topology.IndexOf(rank), tuning_)
+                           : MakeNetworkChannel(context, network, rank));
   }
   matcher_.emplace(context, std::move(channels));
   if (!spans_machines_) return;

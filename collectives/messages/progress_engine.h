@@ -14,6 +14,7 @@
 #include "collectives/gloo/network.h"
 #include "collectives/group/group_context.h"
 #include "collectives/messages/message_matcher.h"
+#include "collectives/shm/tuning.h"
 #include "collectives/transfer.h"
 
 namespace shoal {
@@ -23,8 +24,9 @@ namespace shoal {
 // only while transfers are pending and nobody else is driving them. Thread-safe.
 class ProgressEngine {
  public:
-  // `network` reaches the ranks on other machines, if there are any.
-  ProgressEngine(GroupContext& context, const std::shared_ptr<Network>& network);
+  // `network` reaches the ranks on other machines, if there are any. Tests give a `tuning`.
+  ProgressEngine(GroupContext& context, const std::shared_ptr<Network>& network,
+                 const std::optional<shm::Tuning>& tuning);
   ProgressEngine(const ProgressEngine&) = delete;
   ProgressEngine& operator=(const ProgressEngine&) = delete;
   ~ProgressEngine() { Close(); }
@@ -68,6 +70,7 @@ class ProgressEngine {
   GroupContext& context_;
   shm::GroupSegment& segment_;
   EventCount& event_;
+  const shm::Tuning tuning_;
   const bool spans_machines_;
 
   std::mutex mutex_;

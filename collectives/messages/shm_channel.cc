@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/status.h"
+#include "collectives/shm/copy.h"
 
 namespace shoal {
 namespace {
@@ -77,11 +78,12 @@ struct Ring {
 
 class ShmChannel final : public Channel {
  public:
-  ShmChannel(shm::GroupSegment& segment, int peer)
+  ShmChannel(shm::GroupSegment& segment, int peer, const shm::Tuning& tuning)
       :  // A rendezvous costs two trips between the cores, which show until the data is this large.
         Channel(/*remote=*/false, std::max(kEagerBytes, TradedBytes(segment.layout()))),
         segment_(segment),
         peer_(peer),
+        tuning_(tuning),
         event_(segment.header(peer).message_event),
         active_word_(segment.header(peer).active_peers[segment.rank() / 64]),
         active_bit_(uint64_t{1} << segment.rank() % 64),
@@ -158,8 +160,13 @@ class ShmChannel final : public Channel {
     const Frame& frame = in_.cell().frame;
     const size_t length = frame.length;
     const bool traded = (frame.sequence & kTraded) != 0;
-    if (length > 0)
-      std::memcpy(destination, traded ? PassTraded(frame) : in_.DataOf(length), length);
+    if (length > 0) {
+      shm::Copy{.to = {destination, length},
+                .from = traded ? PassTraded(frame) : in_.DataOf(length),
+                .streams = tuning_.Streams(frame.bytes, 2 * frame.bytes),
+                .claims = !traded && frame.bytes >= tuning_.claim_from_bytes}
+          .Run();
+    }
     in_.Pass(traded ? 0 : length);
     in_.state.bytes_read.store(in_.bytes, std::memory_order_release);
     in_.state.frames_read.store(in_.frames, std::memory_order_release);
@@ -215,6 +222,7 @@ class ShmChannel final : public Channel {
 
   shm::GroupSegment& segment_;
   const int peer_;
+  const shm::Tuning& tuning_;
   EventCount& event_;
   std::atomic<uint64_t>& active_word_;  // The peer's, with this rank's bit.
   const uint64_t active_bit_;
@@ -234,8 +242,9 @@ class ShmChannel final : public Channel {
 
 }  // namespace
 
-std::unique_ptr<Channel> MakeShmChannel(shm::GroupSegment& segment, int peer) {
-  return std::make_unique<ShmChannel>(segment, peer);
+std::unique_ptr<Channel> MakeShmChannel(shm::GroupSegment& segment, int peer,
+                                        const shm::Tuning& tuning) {
+  return std::make_unique<ShmChannel>(segment, peer, tuning);
 }
 
 }  // namespace shoal

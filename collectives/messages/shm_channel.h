@@ -4,7 +4,7 @@
 // not fit in its cell. The reader polls the next cell's sequence number, so a tiny message costs
 // one transfer between cores. That number, and the reader's counts, are stored with release and
 // loaded with acquire: bytes are written before they are read, and read before they are written
-// over.
+// over. Until then the reader may store to them too: see Tuning::claim_from_bytes.
 //
 // Two ranks also have one area that they trade: whoever has last received a message through it may
 // send the next, or as much of it as fits. So an answer is written to lines that its sender has
@@ -17,11 +17,14 @@
 
 #include "collectives/group/group_segment.h"
 #include "collectives/messages/channel.h"
+#include "collectives/shm/tuning.h"
 
 namespace shoal {
 
-// `peer` is a rank of `segment`, which must outlive the channel. It may be this rank.
-std::unique_ptr<Channel> MakeShmChannel(shm::GroupSegment& segment, int peer);
+// `peer` is a rank of `segment`, and may be this rank. `segment` and `tuning` must outlive the
+// channel.
+std::unique_ptr<Channel> MakeShmChannel(shm::GroupSegment& segment, int peer,
+                                        const shm::Tuning& tuning);
 
 }  // namespace shoal
 

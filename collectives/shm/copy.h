@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "collectives/call.h"
+#include "collectives/group/layout.h"
 #include "collectives/shm/ranges.h"
 
 namespace shoal::shm {
@@ -38,6 +39,16 @@ struct Copy {
   // Tuning::claim_from_bytes.
   bool claims = false;
 };
+
+// What Copy::claims does, for `bytes` that a reduction has read at `offset` in each peer's source.
+template <typename SourceOf>
+void ClaimSources(const SourceOf& source_of, int rank, int size, size_t offset, size_t bytes) {
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer == rank) continue;
+    auto* const source = const_cast<std::byte*>(source_of(peer)) + offset;
+    for (size_t line = 0; line + kCacheLine <= bytes; line += kCacheLine) source[line] = {};
+  }
+}
 
 inline constexpr size_t kMostInterleavedCopies = 8;
 

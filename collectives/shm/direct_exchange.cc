@@ -24,12 +24,13 @@ const std::byte* DirectExchange::ChunkFrom(int sender) const {
 template <typename Visit>
 void DirectExchange::Stage(Chunk chunk, const Visit& visit) const {
   const int rank = call_.rank();
-  const auto stage = [&](int receiver, std::byte* place) {
+  const auto stage = [&](int receiver, std::byte* place, bool streams) {
     const Bytes input = Window(call_.InputFor(receiver), chunk.offset, chunk.bytes);
-    visit(Copy{{place, input.size()}, input.data()});
+    visit(Copy{{place, input.size()}, input.data(), streams});
   };
   const auto stage_for = [&](int receiver) {
-    stage(receiver, ChunkIn(lockstep_.next_head(), lockstep_.next_data(), rank, receiver));
+    stage(receiver, ChunkIn(lockstep_.next_head(), lockstep_.next_data(), rank, receiver),
+          streams_staging_);
   };
   if (call_.traits().input_per_rank) {
     for (int receiver = 0; receiver < call_.size(); ++receiver) {
@@ -37,7 +38,7 @@ void DirectExchange::Stage(Chunk chunk, const Visit& visit) const {
     }
   } else if (call_.traits().receivers == Holders::kAll) {
     if (call_.size() > 1) stage_for(rank);
-    if (KeepsOwnOperand()) stage(rank, reducer_.spare());
+    if (KeepsOwnOperand()) stage(rank, reducer_.spare(), false);
   } else if (rank != call_.collective().root) {
     stage_for(call_.collective().root);
   }
@@ -52,9 +53,8 @@ void DirectExchange::Take(Chunk own, const Visit& visit) const {
   // Then the peers', each rank starting with another, so that they don't all read one cache.
   for (int sender = rank + 1, left = call_.size() - 1; left > 0; ++sender, --left) {
     if (sender == call_.size()) sender = 0;
-    const std::byte* const chunk = ChunkFrom(sender);
     const Bytes output = Window(call_.OutputFrom(sender), chunk_.offset, chunk_.bytes);
-    visit(Copy{output, chunk, streams_, claims_ && chunk == lockstep_.next_data()});
+    visit(Copy{output, ChunkFrom(sender), streams_, claims_});
   }
 }
 
@@ -66,15 +66,17 @@ void DirectExchange::Reduce(const Runner& runner, size_t length, const StageNext
       KeepsOwnOperand() ? reducer_.spare() : Window(call_.InputFor(rank), chunk_.offset, 0).data();
   const auto source_of = [&](int sender) { return sender == rank ? own : ChunkFrom(sender); };
   // The kernels have no streaming stores, so such a result passes through this rank's slot, where
-  // it is still in the first-level cache. Storing a result in the slot is also what claims it.
+  // it is still in the first-level cache.
   std::byte* const slot = lockstep_.next_data();
   const bool streams = streams_ && runner_.interleaves() && output.data() != own;
-  const bool claims = claims_ && !streams && ChunkFrom(1 - rank) == slot;
+  // Between two ranks the peer's chunk is in that slot, and storing the result there claims it.
+  const bool claims_slot = claims_ && call_.size() == 2 && ChunkFrom(1 - rank) == slot;
   runner.Run(
       length, output.size(),
       [&](size_t offset, size_t bytes) {
         reducer_.Reduce(source_of, offset, bytes, streams ? slot : output.data(),
-                        claims ? slot : nullptr);
+                        claims_slot && !streams ? slot : nullptr);
+        if (claims_ && call_.size() > 2) ClaimSources(source_of, rank, call_.size(), offset, bytes);
       },
       [&](const auto& visit) {
         if (streams) visit(Copy{output, slot, true});

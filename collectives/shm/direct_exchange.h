@@ -30,8 +30,9 @@ class DirectExchange {
         parts_(call.traits().input_per_rank ? std::max(call.size() - 1, 1) : 1),
         largest_chunk_(parts_ == 1 ? tuning.step_bytes : tuning.PartBytes(parts_)),
         streams_(tuning.Streams(call)),
-        claims_(call.size() == 2 && call.traits().rooted() &&
-                call.longest() >= tuning.claim_from_bytes),
+        claims_(call.longest() >= tuning.claim_from_bytes && ShouldClaim(call)),
+        streams_staging_(call.longest() >= tuning.stream_staging_from_bytes &&
+                         HasManyReaders(call)),
         gathers_to_root_(call.collective().operation == Operation::kGather),
         chunk_{0, FirstChunkBytes()} {}
 
@@ -51,6 +52,16 @@ class DirectExchange {
     size_t offset;
     size_t bytes;
   };
+
+  static bool HasManyReaders(const Call& call) {
+    return call.size() > 2 && !call.traits().input_per_rank &&
+           call.traits().receivers == Holders::kAll;
+  }
+
+  // Two ranks that both send need not, as each goes on to fill the area that it has read.
+  static bool ShouldClaim(const Call& call) {
+    return call.size() == 2 ? call.traits().rooted() : !HasManyReaders(call);
+  }
 
   // The first chunk is staged before the ranks know `longest`. See Tuning::one_way_step_bytes.
   size_t FirstChunkBytes() const {
@@ -94,7 +105,8 @@ class DirectExchange {
   const int parts_;  // In a slot.
   const size_t largest_chunk_;
   const bool streams_;
-  const bool claims_;  // The data that it has read, which Lockstep makes its own next slot.
+  const bool claims_;
+  const bool streams_staging_;
   const bool gathers_to_root_;
   bool may_run_ahead_ = true;
   Chunk chunk_;  // The last one staged.

@@ -16,7 +16,10 @@ SlicedReduction::SlicedReduction(const Call& call, Lockstep& lockstep, Reducer& 
       input_(call.InputFor(call.traits().rooted() ? call.collective().root : call.rank())),
       output_(call.OutputFrom(call.rank())),
       cell_bytes_(tuning.PartBytes(call.size())),
-      streams_(tuning.Streams(call) && input_.data() != output_.data()) {}
+      streams_(tuning.Streams(call) && input_.data() != output_.data()),
+      claims_(call.size() > 2 && call.longest() / call.size() >= tuning.claim_from_bytes),
+      streams_staging_(call.size() > 2 && !call.traits().rooted() &&
+                       call.longest() / call.size() >= tuning.stream_staging_from_bytes) {}
 
 Bytes SlicedReduction::SliceOf(Bytes buffer, size_t block, int rank) const {
   const size_t block_bytes = cell_bytes_ * call_.size();
@@ -44,19 +47,24 @@ bool SlicedReduction::Continue(size_t longest) {
   const Bytes own = SliceOf(input_, block_, rank);
   std::byte* const result = output_.empty() ? nullptr : SliceOf(output_, block_, rank).data();
   const size_t cell = rank * cell_bytes_;
+  std::byte* const staged = &lockstep_.next_data()[cell];
   const auto source_of = [&](int sender) {
     return sender == rank ? own.data() : &lockstep_.last_data(sender)[cell];
   };
   runner_.Run(
       std::min(cell_bytes_, longest), own.size(),
       [&](size_t offset, size_t bytes) {
-        reducer_.Reduce(source_of, offset, bytes, &lockstep_.next_data()[cell], result);
+        streams_staging_ ? reducer_.Reduce(source_of, offset, bytes, result)
+                         : reducer_.Reduce(source_of, offset, bytes, staged, result);
+        if (claims_) ClaimSources(source_of, rank, size, offset, bytes);
       },
       [&](const auto& visit) {
+        if (streams_staging_) visit(Copy{{staged, own.size()}, result, true});
         for (int turn = 1; turn < size && block_ > 0; ++turn) {
           const int peer = (rank + turn) % size;
           visit(Copy{SliceOf(output_, block_ - 1, peer),
-                     &lockstep_.last_data(peer)[peer * cell_bytes_], streams_});
+                     &lockstep_.last_data(peer)[peer * cell_bytes_], streams_,
+                     claims_ && call_.traits().rooted()});
         }
         Stage(block_ + 1, visit);
       });

@@ -48,6 +48,8 @@ class SlicedReduction {
   const Bytes output_;  // Empty on a rank that takes nothing.
   const size_t cell_bytes_;
   const bool streams_;
+  const bool claims_;  // Two ranks need not, as each goes on to fill the area that it has read.
+  const bool streams_staging_;  // Of its results.
   size_t block_ = 0;
 };
 

@@ -39,9 +39,12 @@ Tuning Tuning::For(int ranks, bool oversubscribed) {
   // When ranks take turns on the cores, that step costs context switches.
   const size_t slice_from = std::max(64 * kKiB / ranks, oversubscribed ? 8 * kKiB : kKiB);
   Tuning tuning = {.step_bytes = step, .slice_from_bytes = slice_from};
-  // The ranks' inputs need as much of the cache as their outputs do.
+  // The slots and the rest of the program need a part of the cache too.
   if (const size_t cache = LastLevelCacheBytes(); cache != 0) {
-    tuning.stream_from_bytes = std::clamp(cache / (2 * ranks), 4 * kMiB, tuning.stream_from_bytes);
+    tuning.cached_bytes = std::min(cache / 3 * 2, tuning.cached_bytes);
+  }
+  if (MigratesWrittenLines()) {
+    tuning.claim_from_bytes = tuning.stream_staging_from_bytes = 4 * kKiB;
   }
   if (ranks <= 4) tuning.interleave_from_bytes = step;
   if (two_cores) {
@@ -49,7 +52,6 @@ Tuning Tuning::For(int ranks, bool oversubscribed) {
     // read must also be won back, which pays only when the buffers outgrow the cores' own caches.
     tuning.all_reduce_zero_copy_from_bytes = 2 * kMiB;
     tuning.one_way_step_bytes = 16 * kKiB;
-    if (MigratesWrittenLines()) tuning.claim_from_bytes = 4 * kKiB;
   }
   return tuning;
 }

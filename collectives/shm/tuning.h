@@ -33,9 +33,18 @@ struct Tuning {
     return std::max(step_bytes / parts / kCacheLine * kCacheLine, kCacheLine);
   }
 
-  // Whether a call's output is too large to stay in cache anyway.
+  // Whether an output would not stay in cache anyway, given the bytes of all the ranks' buffers.
+  bool Streams(size_t output_bytes, size_t all_bytes) const {
+    return output_bytes >= stream_from_bytes && all_bytes >= cached_bytes;
+  }
+
   bool Streams(const Call& call) const {
-    return call.longest() * (call.traits().output_per_rank ? call.size() : 1) >= stream_from_bytes;
+    const OperationTraits& traits = call.traits();
+    const auto holders = [&](Holders which) { return which == Holders::kAll ? call.size() : 1; };
+    const size_t input = call.longest() * (traits.input_per_rank ? call.size() : 1);
+    const size_t output = call.longest() * (traits.output_per_rank ? call.size() : 1);
+    return output >= stream_from_bytes &&
+           Streams(output, input * holders(traits.senders) + output * holders(traits.receivers));
   }
 
   // See Interleave. Each turn of a reduction costs a call of the kernel, so those are longer, and
@@ -55,18 +64,24 @@ struct Tuning {
   size_t zero_copy_from_bytes = 32 * kKiB;
   size_t all_reduce_zero_copy_from_bytes = zero_copy_from_bytes;
 
-  // An output this large would not stay in a last-level cache, and is written around it. Ranks
-  // need not agree on this.
-  size_t stream_from_bytes = 16 * kMiB;
+  // An output this large is written around the caches, if the buffers of all ranks together are
+  // too large to stay in the last-level cache. Ranks need not agree on these two.
+  size_t stream_from_bytes = 2 * kMiB;
+  size_t cached_bytes = 64 * kMiB;
 
   // When data goes only to or from a root, nothing overlaps the first chunk's staging or the last
   // one's reading. So a call is cut into about eight chunks, but into none smaller than this.
   size_t one_way_step_bytes = kNever;
 
-  // From this size on, the receiver of such a call stores to each line that it has read. An AMD
-  // processor then moves the lines whole between the two cores, and the sender has no shared copy
-  // to invalidate before it fills one again. Ranks need not agree on this.
+  // When two cores of an AMD processor share no cache, a store to a line that the other has read
+  // takes several times as long as moving the line does. There are two ways around that, each used
+  // from a size on. Ranks need not agree on them.
+  //
+  // Data with one reader is claimed: the reader stores to each line that it has read. The lines
+  // then move whole between the cores, and the sender has no shared copy to invalidate.
   size_t claim_from_bytes = kNever;
+  // Data with several readers is staged around the caches, and read from memory.
+  size_t stream_staging_from_bytes = kNever;
 
   // From this size on, a step's copies take turns of so many bytes.
   size_t interleave_from_bytes = kNever;

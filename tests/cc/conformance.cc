@@ -186,7 +186,7 @@ TEST_P(CommunicatorTest, TimeoutNamesTheLateRankWhichThenFailsToo) {
     while (r.last() && r.group.failure().ok())
       std::this_thread::sleep_for(std::chrono::milliseconds(5));
     const Case c({Operation::kAllReduce, 3000}, r.rank, r.size);
-    EXPECT_THAT(r.Run(c.collective(), std::chrono::milliseconds(300)),
+    EXPECT_THAT(r.Run(c.collective(), std::chrono::seconds(1)),
                 FailsWith("timed out", Name(r.size - 1)));
     const std::optional<Failure> failure = Failure::Of(r.group.failure());
     ASSERT_TRUE(failure);
@@ -254,6 +254,26 @@ TEST_P(CommunicatorTest, SmallSendsEndBeforeTheirReceivesArePosted) {
       std::vector<int> got(1024);
       ASSERT_OK(r.Receive(got, 0));
       ASSERT_TRUE(got == Sequence(1024, i));
+    }
+  });
+}
+
+TEST_P(CommunicatorTest, MessagesArriveWholeAtAnyAlignment) {
+  OnEveryRank(GetParam(), [](const Rank& r) {
+    for (const size_t bytes : {63, 64, 2049, 4097, 70'001, 600'003}) {
+      for (const size_t shift : {1, 48}) {
+        const auto make = [&](int sender) {
+          std::vector<uint8_t> padded(shift + bytes + 64, 0xff);
+          for (size_t i = 0; i < bytes; ++i) padded[shift + i] = 1 + (i + sender) % 251;
+          return padded;
+        };
+        std::vector<uint8_t> sent = make(r.rank);
+        std::vector<uint8_t> got(sent.size(), 0xff);
+        const Work receive = r.group.Receive({&got[shift], bytes}, r.previous());
+        ASSERT_OK(r.Send({&sent[shift], bytes}, r.next()));
+        ASSERT_OK(receive.Wait());
+        ASSERT_TRUE(got == make(r.previous()) && sent == make(r.rank)) << bytes << " at " << shift;
+      }
     }
   });
 }

@@ -21,8 +21,10 @@ Placing OneMachine(int size) {
                                   .slice_from_bytes = 256,
                                   .zero_copy_from_bytes = 64,
                                   .stream_from_bytes = 2048,
+                                  .cached_bytes = 0,
                                   .one_way_step_bytes = 256,
                                   .claim_from_bytes = 0,
+                                  .stream_staging_from_bytes = 0,
                                   .interleave_from_bytes = 512,
                                   .turn_bytes = 64,
                                   .threads_from_bytes = 200,
@@ -51,7 +53,8 @@ TEST(SharedMemory, IsRightEitherSideOfEveryRealThreshold) {
       thresholds.insert({tuning.step_bytes, tuning.PartBytes(size), tuning.PartBytes(size) * size,
                          tuning.slice_from_bytes, tuning.zero_copy_from_bytes,
                          tuning.all_reduce_zero_copy_from_bytes, tuning.one_way_step_bytes,
-                         tuning.claim_from_bytes, tuning.interleave_from_bytes});
+                         tuning.claim_from_bytes, tuning.claim_from_bytes * size,
+                         tuning.interleave_from_bytes});
     }
     thresholds.erase(shm::Tuning::kNever);
     RunGroup(size, [&](ProcessGroup& group) {
