@@ -1,7 +1,6 @@
 #include "collectives/shm/copy.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "collectives/group/layout.h"
@@ -26,6 +25,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 // `to` and `bytes` are multiples of a line.
 template <bool kStreams, bool kClaims>
 HWY_INLINE void CopyLines(std::byte* to, const std::byte* from, size_t bytes) {
+  HWY_UNROLL(4)
   for (size_t line = 0; line < bytes; line += kCacheLine) {
 #if HWY_TARGET == HWY_SCALAR
     std::memcpy(to + line, from + line, kCacheLine);
@@ -42,6 +42,14 @@ HWY_INLINE void CopyLines(std::byte* to, const std::byte* from, size_t bytes) {
   }
 }
 
+HWY_INLINE void CopyLines(const Copy& how, std::byte* to, const std::byte* from, size_t bytes) {
+  if (how.streams) {
+    how.claims ? CopyLines<true, true>(to, from, bytes) : CopyLines<true, false>(to, from, bytes);
+  } else {
+    how.claims ? CopyLines<false, true>(to, from, bytes) : CopyLines<false, false>(to, from, bytes);
+  }
+}
+
 HWY_INLINE size_t OffsetInLine(const std::byte* address) {
   return reinterpret_cast<uintptr_t>(address) % kCacheLine;
 }
@@ -55,13 +63,7 @@ HWY_INLINE void CopyBetween(const Copy& copy, size_t begin, size_t end) {
   }
   const size_t tail = (end - begin) % kCacheLine;
   const size_t lines = end - begin - tail;
-  if (copy.streams) {
-    copy.claims ? CopyLines<true, true>(to + begin, copy.from + begin, lines)
-                : CopyLines<true, false>(to + begin, copy.from + begin, lines);
-  } else {
-    copy.claims ? CopyLines<false, true>(to + begin, copy.from + begin, lines)
-                : CopyLines<false, false>(to + begin, copy.from + begin, lines);
-  }
+  CopyLines(copy, to + begin, copy.from + begin, lines);
   if (HWY_UNLIKELY(tail != 0)) std::memcpy(to + end - tail, copy.from + end - tail, tail);
 }
 
@@ -70,27 +72,45 @@ void CopyAll(const Copy& copy) {
   if (copy.streams) hwy::FlushStream();  // A later release does not order such stores.
 }
 
+// One turn of a copy whose destination begins a line, which leaves `copy` as what remains of it.
+HWY_INLINE void TakeTurn(Copy& copy, bool prefetches) {
+  std::byte* const to = copy.to.data();
+  const std::byte* const from = copy.from;
+  const size_t left = copy.to.size();
+  if (HWY_UNLIKELY(left < Turns::kCopyBytes)) {
+    if (left > 0) CopyBetween(copy, 0, left);
+    copy.to = {};
+    return;
+  }
+  if (prefetches) PrefetchAhead({from, left}, Turns::kCopyBytes);
+  CopyLines(copy, to, from, Turns::kCopyBytes);
+  copy.to = {to + Turns::kCopyBytes, left - Turns::kCopyBytes};
+  copy.from = from + Turns::kCopyBytes;
+}
+
 // Each copy stops where a line of its destination ends. So that this never takes it past an
 // earlier one, each runs a line behind the one before.
-void InterleaveAll(size_t turn_bytes, size_t reduced_bytes,
-                   absl::FunctionRef<void(size_t, size_t)> reduce, absl::Span<const Copy> copies) {
+void InterleaveAll(Turns turns, size_t reduced_bytes,
+                   absl::FunctionRef<void(size_t, size_t)> reduce, absl::Span<Copy> copies) {
   constexpr size_t kLead = kMostInterleavedCopies * kCacheLine;
+  size_t reduced = std::min(kLead, reduced_bytes);
+  if (reduced > 0) reduce(0, reduced);
   size_t longest = reduced_bytes;
-  for (const Copy& copy : copies) longest = std::max(longest, copy.to.size());
-  size_t reduced = 0;
-  std::array<size_t, kMostInterleavedCopies> copied = {};
-  for (size_t edge = turn_bytes; edge < longest + turn_bytes; edge += turn_bytes) {
-    if (const size_t end = std::min(edge + kLead, reduced_bytes); reduced < end) {
-      reduce(reduced, end - reduced);
-      reduced = end;
+  size_t lead = kLead;
+  for (Copy& copy : copies) {
+    longest = std::max(longest, copy.to.size());
+    const size_t start = std::min(lead - OffsetInLine(copy.to.data()), copy.to.size());
+    CopyBetween(copy, 0, start);
+    copy = copy.Part(start, SIZE_MAX);
+    lead -= kCacheLine;
+  }
+  for (size_t done = 0; done < longest; done += Turns::kCopyBytes) {
+    if (reduced < std::min(done + kLead + Turns::kCopyBytes, reduced_bytes)) {
+      const size_t bytes = std::min(turns.reduction_bytes, reduced_bytes - reduced);
+      reduce(reduced, bytes);
+      reduced += bytes;
     }
-    for (size_t i = 0; i < copies.size(); ++i) {
-      const Bytes to = copies[i].to;
-      const size_t end =
-          std::min(edge + kLead - i * kCacheLine - OffsetInLine(to.data()), to.size());
-      CopyBetween(copies[i], copied[i], end);
-      copied[i] = end;
-    }
+    for (Copy& copy : copies) TakeTurn(copy, turns.prefetches);
   }
   if (std::ranges::any_of(copies, &Copy::streams)) hwy::FlushStream();
 }
@@ -107,9 +127,9 @@ HWY_EXPORT(InterleaveAll);
 
 void Copy::RunInVectors() const { HWY_DYNAMIC_DISPATCH(CopyAll)(*this); }
 
-void Interleave(size_t turn_bytes, size_t reduced_bytes,
-                absl::FunctionRef<void(size_t, size_t)> reduce, absl::Span<const Copy> copies) {
-  HWY_DYNAMIC_DISPATCH(InterleaveAll)(turn_bytes, reduced_bytes, reduce, copies);
+void Interleave(Turns turns, size_t reduced_bytes, absl::FunctionRef<void(size_t, size_t)> reduce,
+                absl::Span<Copy> copies) {
+  HWY_DYNAMIC_DISPATCH(InterleaveAll)(turns, reduced_bytes, reduce, copies);
 }
 
 }  // namespace shoal::shm

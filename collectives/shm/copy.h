@@ -50,14 +50,33 @@ void ClaimSources(const SourceOf& source_of, int rank, int size, size_t offset, 
   }
 }
 
+// A processor's own prefetching stops at the end of each page, and follows few streams at once.
+inline constexpr size_t kPrefetchDistance = 8 * kCacheLine;
+
+// Starts to load what comes kPrefetchDistance after the first `bytes` of `from`, if `from` has it.
+inline void PrefetchAhead(absl::Span<const std::byte> from, size_t bytes) {
+  if (from.size() < kPrefetchDistance + bytes) return;
+#pragma GCC unroll 4
+  for (size_t line = 0; line < bytes; line += kCacheLine) {
+    __builtin_prefetch(from.data() + kPrefetchDistance + line);
+  }
+}
+
 inline constexpr size_t kMostInterleavedCopies = 8;
 
-// Runs `copies`, and `reduce(offset, bytes)` over the first `reduced_bytes`, by turns, about
-// `turn_bytes` of each at a time. A core then waits for a peer's cache and for memory at once, and
-// not for one after the other. At any one offset the reduction still comes first, and the copies
-// follow in their order. `turn_bytes` is a multiple of the cache line, and no copy is onto itself.
-void Interleave(size_t turn_bytes, size_t reduced_bytes,
-                absl::FunctionRef<void(size_t, size_t)> reduce, absl::Span<const Copy> copies);
+struct Turns {
+  static constexpr size_t kCopyBytes = 4 * kCacheLine;
+
+  size_t reduction_bytes;  // A multiple of kCopyBytes.
+  bool prefetches;         // The sources of the copies.
+};
+
+// Runs `copies`, and `reduce(offset, bytes)` over the first `reduced_bytes`, by short turns. A core
+// then waits for a peer's cache and for memory at once, and not for one after the other. At any one
+// offset the reduction still comes first, and the copies follow in their order. No copy may be onto
+// itself, and `copies` is used up.
+void Interleave(Turns turns, size_t reduced_bytes, absl::FunctionRef<void(size_t, size_t)> reduce,
+                absl::Span<Copy> copies);
 
 }  // namespace shoal::shm
 

@@ -74,6 +74,7 @@ void DirectExchange::Reduce(const Runner& runner, size_t length, const StageNext
   runner.Run(
       length, output.size(),
       [&](size_t offset, size_t bytes) {
+        runner_.Prefetch({own, output.size()}, offset, bytes);
         reducer_.Reduce(source_of, offset, bytes, streams ? slot : output.data(),
                         claims_slot && !streams ? slot : nullptr);
         if (claims_ && call_.size() > 2) ClaimSources(source_of, rank, call_.size(), offset, bytes);
@@ -96,9 +97,11 @@ template <typename Runner>
   const Chunk next = {chunk_.offset + chunk_.bytes, LaterChunkBytes(longest)};
   const bool more = next.offset < longest;
   // A gather's root has nothing to stage. It copies its own part of a chunk while the others stage
-  // theirs, a step before it takes those.
+  // theirs, a step before it takes those. A long all_gather does the same, and so reads each chunk
+  // of its input only once.
   Chunk own = chunk_;
-  if (gathers_to_root_ && may_run_ahead_) {
+  const bool long_all_gather = call_.traits().gathers_to_all() && longest >= 8 * largest_chunk_;
+  if ((gathers_to_root_ || long_all_gather) && may_run_ahead_) {
     own = chunk_.offset == 0 ? Chunk{0, next.offset + next.bytes} : next;
   }
   const size_t length =

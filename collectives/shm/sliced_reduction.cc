@@ -54,6 +54,7 @@ bool SlicedReduction::Continue(size_t longest) {
   runner_.Run(
       std::min(cell_bytes_, longest), own.size(),
       [&](size_t offset, size_t bytes) {
+        runner_.Prefetch(own, offset, bytes);
         streams_staging_ ? reducer_.Reduce(source_of, offset, bytes, result)
                          : reducer_.Reduce(source_of, offset, bytes, staged, result);
         if (claims_) ClaimSources(source_of, rank, size, offset, bytes);

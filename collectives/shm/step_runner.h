@@ -41,10 +41,16 @@ class StepRunner {
       : call_(call),
         tuning_(tuning),
         threads_(threads),
-        interleaves_(call.longest() >= tuning.interleave_from_bytes) {}
+        interleaves_(call.longest() >= tuning.interleave_from_bytes),
+        from_memory_(interleaves_ && tuning.Streams(call)) {}
 
   bool interleaves() const { return interleaves_; }
   bool is_plain() const { return threads_ == 1 && !interleaves_; }
+
+  // For each turn of a reduction, with this rank's operand.
+  void Prefetch(absl::Span<const std::byte> operand, size_t offset, size_t bytes) const {
+    if (from_memory_) PrefetchAhead(operand.subspan(offset), bytes);
+  }
 
   template <typename Reduce, typename ForEachCopy>
   [[gnu::noinline]] void Run(size_t length, size_t reduced_bytes, const Reduce& reduce,
@@ -79,8 +85,10 @@ class StepRunner {
       });
     }
     if (count + (reduced_bytes > 0 ? 1 : 0) > 1 && count <= copies.size()) {
-      const size_t turn = tuning_.TurnBytes(call_);
-      return Interleave(turn, reduced_bytes, reduce, {copies.data(), count});
+      // With a root, data that is in cache moves faster without prefetching.
+      const Turns turns = {.reduction_bytes = tuning_.reduction_turn_bytes * (from_memory_ ? 1 : 2),
+                           .prefetches = from_memory_ || !call_.traits().rooted()};
+      return Interleave(turns, reduced_bytes, reduce, {copies.data(), count});
     }
     PlainRunner::Run(0, reduced_bytes, reduce, for_each_copy);
   }
@@ -89,6 +97,7 @@ class StepRunner {
   const Tuning& tuning_;
   const int threads_;
   const bool interleaves_;
+  const bool from_memory_;
 };
 
 }  // namespace shoal::shm

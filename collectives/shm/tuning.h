@@ -47,12 +47,6 @@ struct Tuning {
            Streams(output, input * holders(traits.senders) + output * holders(traits.receivers));
   }
 
-  // See Interleave. Each turn of a reduction costs a call of the kernel, so those are longer, and
-  // longer still when the data is in cache and there is less waiting to hide.
-  size_t TurnBytes(const Call& call) const {
-    return turn_bytes * (!call.traits().reduces ? 1 : Streams(call) ? 2 : 4);
-  }
-
   // The most that a rank stages in one step.
   size_t step_bytes;
 
@@ -83,9 +77,11 @@ struct Tuning {
   // Data with several readers is staged around the caches, and read from memory.
   size_t stream_staging_from_bytes = kNever;
 
-  // From this size on, a step's copies take turns of so many bytes.
+  // From this size on, a step's copies and its reduction take turns. Each turn of a reduction costs
+  // a call of the kernel, so it has this many bytes, or twice as many when the data is in cache and
+  // there is less waiting to hide.
   size_t interleave_from_bytes = kNever;
-  size_t turn_bytes = 512;
+  size_t reduction_turn_bytes = kKiB;
 
   // From this size on, a call uses its executor. Waking threads takes some microseconds at every
   // step, so the steps are as large as can be, and each task has about `task_bytes` to read.

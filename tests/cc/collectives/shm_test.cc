@@ -26,7 +26,7 @@ Placing OneMachine(int size) {
                                   .claim_from_bytes = 0,
                                   .stream_staging_from_bytes = 0,
                                   .interleave_from_bytes = 512,
-                                  .turn_bytes = 64,
+                                  .reduction_turn_bytes = 256,
                                   .threads_from_bytes = 200,
                                   .threaded_step_bytes = 4096,
                                   .task_bytes = 256,
