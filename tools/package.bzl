@@ -69,7 +69,8 @@ def _translation_units_impl(ctx):
         CcInfo(
             compilation_context = cc_common.create_compilation_context(headers = own.files),
             linking_context = cc_common.create_linking_context(
-                linker_inputs = depset(linker_inputs),
+                # In any other order, Bazel would reverse the list.
+                linker_inputs = depset(linker_inputs, order = "topological"),
             ),
         ),
     ])
