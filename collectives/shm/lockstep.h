@@ -37,7 +37,8 @@ class Lockstep {
   Slot& next() const { return SlotOf(segment_.rank(), step_ + 1); }
 
   // What `rank` published in the last step. Valid until Advance is called again, but for data: a
-  // rank must not read its own, and a peer's may be the same memory as next_data().
+  // rank must not read its own, and a peer's may be the same memory as next_data(). Data's
+  // only reader may also store to it: see Tuning::claim_from_bytes.
   const Head& last_head(int rank) const {
     return rank == segment_.rank() ? head_ : last(rank).head;
   }
