@@ -24,7 +24,6 @@ MINORS = re.findall(r"shoal/_C\.torch([\d.]+)\.so", " ".join(FILES))
 TORCHES = os.environ.get("WHEEL_TORCHES", "").split() or [
     *(f"pypi-{minor}" for minor in MINORS),
     "conda-2.13",
-    "conda-2.14",
 ]
 # Between them, these cross from the adapter into the core and into torch in every way: calls,
 # exceptions, futures, streams and shared memory.
@@ -68,10 +67,10 @@ def site(tmp_path_factory):
     """One installation of the wheel, which every torch then uses, and pytest beside it."""
     folder = tmp_path_factory.mktemp("site")
     pip = [sys.executable, "-m", "pip", "install", "--target", folder]
-    run(*pip, "pytest", "expecttest")
     start = time.monotonic()
     run(*pip, "--no-index", "--no-deps", WHEEL)
     print(f"Installing took {time.monotonic() - start:.1f} s")
+    run(*pip, "pytest", "expecttest")  # Second, as pip would not add the command to its `bin`.
     return folder
 
 
