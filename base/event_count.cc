@@ -8,13 +8,21 @@
 #include <ctime>
 
 namespace shoal {
+namespace {
+
+thread_local Clock::time_point last_wake;
+
+}  // namespace
+
+Clock::time_point EventCount::LastWakeByThisThread() { return last_wake; }
 
 void EventCount::WakeAll() {
   // Clears the armed bit and carries into the count, so no earlier key matches the word again.
   uint32_t word = word_.load(std::memory_order_relaxed);
   while (!word_.compare_exchange_weak(word, (word | kArmed) + 1, std::memory_order_seq_cst)) {
   }
-  syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  const auto woken = syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  if (woken > 0) last_wake = Clock::now();
 }
 
 void EventCount::Wait(uint32_t key, Duration limit) {

@@ -45,6 +45,9 @@ class EventCount {
   // Wakes every sleeper, armed or not.
   void WakeAll();
 
+  // When this thread last woke a sleeper, through any EventCount.
+  static Clock::time_point LastWakeByThisThread();
+
   // Returns when woken, after `limit`, or for no reason.
   void Wait(uint32_t key, Duration limit);
 

@@ -12,6 +12,7 @@ shoal_library(
     deps = [
         ":group_segment",
         "//base:deadline",
+        "//base:event_count",
         "//base:thread",
     ],
 )

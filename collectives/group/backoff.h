@@ -3,9 +3,11 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "base/deadline.h"
+#include "base/event_count.h"
 #include "base/thread.h"
 #include "collectives/group/group_segment.h"
 
@@ -45,8 +47,8 @@ class Backoff {
 
   // When the wait began, and how long it had lasted at the last look at the clock. The first look
   // comes after about a microsecond, and until then the wait counts as none.
-  Clock::time_point began() const { return give_up_ - kPatience; }
-  Duration waited() const { return give_up_ == Clock::time_point() ? Duration() : now_ - began(); }
+  Clock::time_point began() const { return began_; }
+  Duration waited() const { return give_up_ == Clock::time_point() ? Duration() : now_ - began_; }
 
   // Starts afresh, after progress.
   void Reset() { give_up_ = {}; }
@@ -68,9 +70,12 @@ class Backoff {
   // About 1 µs between readings of the clock.
   static constexpr int kPollsPerClockRead = 32;
 
-  // Several times what it takes to wake a sleeper. With less, one late arrival sets ranks putting
-  // each other to sleep, call after call.
+  // Several times what it usually takes to wake a sleeper.
   static constexpr Duration kPatience = std::chrono::microseconds(250);
+
+  // In a virtual machine on a busy host, it can take this long. A rank that has woken its peer must
+  // not fall asleep before that arrives, or the two would wake each other at every step.
+  static constexpr Duration kSlowestWake = std::chrono::milliseconds(4);
 
   static void Relax() {
 #if defined(__x86_64__)
@@ -82,13 +87,20 @@ class Backoff {
 
   bool Spent() {
     now_ = Clock::now();
-    if (give_up_ == Clock::time_point()) give_up_ = now_ + kPatience;
+    if (give_up_ == Clock::time_point()) {
+      began_ = now_;
+      give_up_ = now_ + kPatience;
+      if (!yields_ && !OnBackgroundThread()) {
+        give_up_ = std::max(give_up_, EventCount::LastWakeByThisThread() + kSlowestWake);
+      }
+    }
     return now_ >= give_up_;
   }
 
   const GroupSegment& segment_;
   const bool yields_;
   unsigned polls_ = 0;
+  Clock::time_point began_;
   Clock::time_point give_up_;
   Clock::time_point now_;
 };

@@ -17,6 +17,10 @@ shoal_test(
 shoal_test(
     name = "hot_path_test",
     deps = [
+        "//base:event_count",
+        "//base:interrupt",
+        "//collectives/group:backoff",
+        "//collectives/group:group_context",
         "//tests/cc:cases",
         "//tests/cc:groups",
     ],

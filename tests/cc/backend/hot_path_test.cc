@@ -12,6 +12,10 @@
 #include <thread>
 
 #include "absl/base/config.h"
+#include "base/event_count.h"
+#include "base/interrupt.h"
+#include "collectives/group/backoff.h"
+#include "collectives/group/group_context.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/groups.h"
 
@@ -106,6 +110,25 @@ TEST(HotPath, LongWaitSleeps) {
     if (group.rank() == 1) ASSERT_OK(group.Receive({}, 0).Wait());
     ASSERT_OK(group.Run(Barrier()));
     EXPECT_LT(CpuSeconds() - before, 0.1);
+  });
+}
+
+// Only a lower bound on the time, which a busy machine can't break.
+TEST(HotPath, ThreadThatHasWokenASleeperPollsUntilThatCouldHaveArrived) {
+  RunGroup(1, [](ProcessGroup& group) {
+    EventCount event;
+    const std::jthread sleeper([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) event.Wait(event.PrepareWait(), kWatchInterval);
+    });
+    const Clock::time_point start = Clock::now();
+    while (EventCount::LastWakeByThisThread() < start) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      event.Notify();
+    }
+    shm::Backoff backoff(group.context().detector().segment(), /*yields=*/false);
+    while (backoff.Pause(-1)) {
+    }
+    EXPECT_GE(Clock::now() - start, std::chrono::milliseconds(4));
   });
 }
 
