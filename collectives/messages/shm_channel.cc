@@ -161,9 +161,10 @@ class ShmChannel final : public Channel {
     const size_t length = frame.length;
     const bool traded = (frame.sequence & kTraded) != 0;
     if (length > 0) {
+      // A receiver usually reads its message next, so that stays in cache if it alone fits there.
       shm::Copy{.to = {destination, length},
                 .from = traded ? PassTraded(frame) : in_.DataOf(length),
-                .streams = tuning_.Streams(frame.bytes, 2 * frame.bytes),
+                .streams = tuning_.Streams(frame.bytes, frame.bytes),
                 .claims = !traded && frame.bytes >= tuning_.claim_from_bytes}
           .Run();
     }
