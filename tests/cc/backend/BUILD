@@ -20,6 +20,7 @@ shoal_test(
         "//base:event_count",
         "//base:interrupt",
         "//collectives/group:backoff",
+        "//collectives/group:failure_detector",
         "//collectives/group:group_context",
         "//tests/cc:cases",
         "//tests/cc:groups",

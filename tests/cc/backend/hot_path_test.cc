@@ -15,6 +15,7 @@
 #include "base/event_count.h"
 #include "base/interrupt.h"
 #include "collectives/group/backoff.h"
+#include "collectives/group/failure_detector.h"
 #include "collectives/group/group_context.h"
 #include "tests/cc/cases.h"
 #include "tests/cc/groups.h"
@@ -130,6 +131,19 @@ TEST(HotPath, ThreadThatHasWokenASleeperPollsUntilThatCouldHaveArrived) {
     }
     EXPECT_GE(Clock::now() - start, std::chrono::milliseconds(4));
   });
+}
+
+TEST(HotPath, WakingAThreadThatOwesNoAnswerDoesNotLengthenPolling) {
+  EventCount event;
+  const std::jthread sleeper([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) event.Wait(event.Peek(), kWatchInterval);
+  });
+  const Clock::time_point before = EventCount::LastWakeByThisThread();
+  for (int round = 0; round < 20; ++round) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    event.WakeAll();
+  }
+  EXPECT_EQ(EventCount::LastWakeByThisThread(), before);
 }
 
 TEST(HotPath, SharedMemoryIsUnder4MiBARankWhateverTheSize) {

@@ -99,10 +99,12 @@ TEST(SharedMemory, InterleavedCopiesKeepTheirOrderAtEveryAlignment) {
     const auto produce = [&](size_t offset, size_t bytes) {
       for (size_t i = offset; i < offset + bytes; ++i) range(0)[i] = value(i);
     };
-    shm::Interleave(128, kBytes, produce,
-                    {{.to = range(1), .from = range(0).data()},
-                     {.to = range(2), .from = range(1).data(), .streams = true, .claims = true},
-                     {.to = range(0).first(2000), .from = ones.data()}});
+    std::vector<shm::Copy> copies = {
+        {.to = range(1), .from = range(0).data()},
+        {.to = range(2), .from = range(1).data(), .streams = true, .claims = true},
+        {.to = range(0).first(2000), .from = ones.data()}};
+    shm::Interleave({.reduction_bytes = shm::Turns::kCopyBytes, .prefetches = true}, kBytes,
+                    produce, absl::MakeSpan(copies));
     for (size_t i = 0; i < kBytes; ++i) {
       ASSERT_EQ(range(2)[i], value(i)) << skew << " " << i;
       ASSERT_EQ(range(0)[i], i < 2000 ? ones[i] : value(i)) << skew << " " << i;
