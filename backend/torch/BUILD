@@ -29,6 +29,7 @@ shoal_torch_library(
     deps = [
         ":abort_hooks",
         ":callback_order",
+        ":cuda_streams",
         ":errors",
         ":exit",
         ":flight_log",
@@ -107,6 +108,7 @@ shoal_torch_library(
     srcs = ["sparse.cc"],
     hdrs = ["sparse.h"],
     deps = [
+        ":cuda_streams",
         ":operands",
         "//base:status",
         "//collectives:reduction",
@@ -156,6 +158,18 @@ shoal_torch_library(
 )
 
 shoal_torch_library(
+    name = "started_call",
+    srcs = ["started_call.cc"],
+    hdrs = ["started_call.h"],
+    deps = [
+        ":operands",
+        "//backend:process_group",
+        "//base:fork",
+        "@absl",
+    ],
+)
+
+shoal_torch_library(
     name = "torch_work",
     srcs = ["torch_work.cc"],
     hdrs = ["torch_work.h"],
@@ -164,7 +178,7 @@ shoal_torch_library(
         ":callback_order",
         ":errors",
         ":flight_log",
-        ":operands",
+        ":started_call",
         ":timeouts",
         "//backend:process_group",
         "//base:callbacks",
@@ -197,6 +211,7 @@ shoal_torch_library(
         ":cuda_streams",
         ":errors",
         ":shared_tensor",
+        ":started_call",
         "//allocator",
         "//base:status",
         "//base:wire",

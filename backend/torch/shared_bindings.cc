@@ -23,6 +23,7 @@
 #include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/shared_tensor.h"
+#include "backend/torch/started_call.h"
 #include "base/status.h"
 #include "base/wire.h"
 #include "cuda/gpu.h"
@@ -137,11 +138,29 @@ class QueuedCopies {
   std::map<const void*, Queue> queues_;
 };
 
+// Waits for the calls that use a private `storage`, but not for sends, as their receiver may first
+// want the tensor that is being shared. Says whether a send is still reading it.
+bool FinishCallsOn(const c10::Storage& storage) {
+  bool being_sent = false;
+  for (const std::shared_ptr<StartedCall>& call : StartedCall::Using(storage)) {
+    if (call->is_send) {
+      being_sent |= !call->work.done();
+      continue;
+    }
+    // Any other error is for whoever waits for the call.
+    if (!WithoutGil([&] { return call->work.Wait(); }).ok()) RethrowInterrupt();
+    if (call->work.done()) call->WriteBack();
+  }
+  return being_sent;
+}
+
 void Share(const c10::Storage& storage, bool pinned) {
   InstallTorchHooks();
   if (IsShared(storage)) return;
   QueuedCopies::Get().Finish(storage);
-  if (!IsShared(storage)) MoveToShared(storage, pinned);  // Another thread may have meanwhile.
+  const bool being_sent = FinishCallsOn(storage);
+  // Another thread may have shared it meanwhile.
+  if (!IsShared(storage)) MoveToShared(storage, pinned, /*still_read=*/being_sent);
 }
 
 // The storages that were sent or received, so that views which shared one still do on arrival.

@@ -128,7 +128,7 @@ bool IsShared(const c10::Storage& storage) {
   return block != nullptr && impl.nbytes() <= block->size - (data - block->data);
 }
 
-void MoveToShared(const c10::Storage& storage, bool pinned) {
+void MoveToShared(const c10::Storage& storage, bool pinned, bool still_read) {
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   const size_t bytes = impl.nbytes();
   TORCH_CHECK_TYPE(bytes == 0 || impl.data() != nullptr, "this tensor has no data to share");
@@ -143,7 +143,7 @@ void MoveToShared(const c10::Storage& storage, bool pinned) {
   c10::DataPtr former = impl.set_data_ptr(std::move(moved));
   // Tensor.numpy() leaves this mark, and its array would otherwise point into freed memory.
   const bool lent_out = !impl.resizable() && impl.allocator() != nullptr;
-  if (lent_out && holding != nullptr) holding->former = std::move(former);
+  if ((lent_out || still_read) && holding != nullptr) holding->former = std::move(former);
   impl.set_allocator(allocator);
 }
 

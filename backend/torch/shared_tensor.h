@@ -28,8 +28,9 @@ at::Tensor EmptyShared(c10::IntArrayRef sizes, c10::ScalarType dtype,
 bool IsShared(const c10::Storage& storage);
 
 // Moves the contents of a storage into a block on its device. Nothing else may be using the
-// storage, but for the earlier work of the current stream.
-void MoveToShared(const c10::Storage& storage, bool pinned);
+// storage, but for the earlier work of the current stream. With `still_read`, its old memory is
+// kept for readers that have its address.
+void MoveToShared(const c10::Storage& storage, bool pinned, bool still_read);
 
 // A storage that holds `block`, over `bytes` at `offset` in it. It can't be resized, since that
 // would part it from its peers without a word.

@@ -49,7 +49,7 @@ WorkPtr TorchWork::Start(std::shared_ptr<const WorkOrigin> origin, c10d::OpType 
                          const char* title, HeldTensors tensors, Starter start) {
   auto work =
       c10::make_intrusive<TorchWork>(std::move(origin), type, title, std::move(tensors), start);
-  const std::optional<DenseTensor>& message = work->tensors_->message;
+  const std::optional<DenseTensor>& message = work->call_->tensors.message;
   if (work->recordFunctionEndCallback_ || (message && message->is_copy())) {
     work->work_.ReleaseWhenDone([work] { work->Settle(); });
   }
@@ -62,11 +62,10 @@ TorchWork::TorchWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type
                at::hasCallbacks()
                    ? std::optional(tensors.inputs.empty() ? tensors.result : tensors.inputs)
                    : std::nullopt),
-      tensors_(std::make_shared<HeldTensors>(std::move(tensors))),
-      work_(start(*tensors_)) {}
+      call_(StartedCall::Start(std::move(tensors), type == c10d::OpType::SEND, start)) {}
 
 TorchWork::~TorchWork() {
-  if (!work_.done()) work_.ReleaseWhenDone([tensors = std::move(tensors_)] {});
+  if (!work_.done()) work_.ReleaseWhenDone([call = call_] {});
 }
 
 bool TorchWork::isCompleted() {
@@ -88,7 +87,7 @@ int TorchWork::sourceRank() const {
 std::vector<at::Tensor> TorchWork::result() {
   TORCH_CHECK(isCompleted(), "shoal: the work is not complete. Call wait() before result()");
   ThrowIfGroupError(work_.Wait());
-  return tensors_->result;
+  return call_->tensors.result;
 }
 
 bool TorchWork::wait(std::chrono::milliseconds timeout) {
@@ -121,7 +120,7 @@ FuturePtr TorchWork::GetFutureFor(Caller caller) {
   {
     const std::lock_guard lock(mutex_);
     if (future_) return future_;
-    future_ = MakeFuture(tensors_->result);
+    future_ = MakeFuture(call_->tensors.result);
   }
   if (work_.done()) {
     CompleteFuture();
@@ -171,7 +170,7 @@ c10::intrusive_ptr<TorchWork> TorchWork::Self() {
 void TorchWork::Settle() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(completed_, true)) return;
-  if (tensors_->message && work_.Wait().ok()) tensors_->message->WriteBack();
+  call_->WriteBack();
   if (recordFunctionEndCallback_) std::exchange(recordFunctionEndCallback_, nullptr)();
 }
 
@@ -187,7 +186,7 @@ void TorchWork::CompleteFuture() {
   if (std::exception_ptr error = exception()) return future_->setError(std::move(error));
   c10::OptionalDeviceGuard guard;  // Or this thread would make a context on GPU 0.
   if (!future_->devices().empty()) guard.reset_device(future_->devices().front());
-  future_->markCompleted(c10::IValue(tensors_->result));
+  future_->markCompleted(c10::IValue(call_->tensors.result));
 }
 
 WorkPtr JoinedWork::Of(std::shared_ptr<const WorkOrigin> origin, std::vector<WorkPtr> works) {

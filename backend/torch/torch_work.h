@@ -7,11 +7,10 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "backend/process_group.h"
 #include "backend/torch/callback_order.h"
 #include "backend/torch/flight_log.h"
-#include "backend/torch/operands.h"
+#include "backend/torch/started_call.h"
 #include "base/callbacks.h"
 #include "base/completion.h"
 #include "base/fork.h"
@@ -29,16 +28,6 @@ struct WorkOrigin {
   // one, so that a callback may wait for a later future.
   CallbackQueue python_callbacks;
   ProcessStamp stamp;
-};
-
-// What a call uses until it is done. Releasing a tensor can take the GIL, so this is released by a
-// caller's thread or a callback thread, never by one that is moving data.
-struct HeldTensors {
-  // With the storages and layouts that they had when the call was issued.
-  std::vector<at::Tensor> inputs;
-  std::vector<at::Tensor> outputs;
-  std::vector<at::Tensor> result;  // The caller's own outputs.
-  std::optional<DenseTensor> message;
 };
 
 // The callbacks of one Work's futures, which `Work.wait` waits for as it does on Gloo. Thread-safe.
@@ -82,7 +71,7 @@ class HostWork : public c10d::Work {
 // that was dropped early. The tensors are held until the end.
 class TorchWork final : public HostWork {
  public:
-  using Starter = absl::FunctionRef<shoal::Work(const HeldTensors&)>;
+  using Starter = StartedCall::Starter;
 
   // A Work for what `start` starts. `title` is its name in the profiler.
   static WorkPtr Start(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type,
@@ -114,8 +103,8 @@ class TorchWork final : public HostWork {
   void CompleteResult();
   void CompleteFuture();
 
-  std::shared_ptr<HeldTensors> tensors_;
-  const shoal::Work work_;
+  const std::shared_ptr<StartedCall> call_;
+  const shoal::Work& work_ = call_->work;
   FuturePtr future_;
   bool future_claimed_ = false;
   FuturePtr result_;

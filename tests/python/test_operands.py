@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 import torch.distributed as dist
-from faults import Flags
+from faults import Flags, when_blocked
 from ranks import join, run_processes, run_ranks
 
 import shoal
@@ -60,6 +60,35 @@ def test_tensor_may_be_given_other_memory_after_the_call(name):
             if rank == 1 or keep:
                 assert torch.equal(x if rank else original, expected[0])
             assert rank == 1 or len(x) == 2 or x.eq(-1).all()
+
+    run_ranks(2, body)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize("name", CALLS)
+def test_tensor_may_be_shared_while_its_call_is_pending(name, step):
+    flags = Flags()
+
+    def body(rank):
+        def operands():
+            x = torch.arange(step * SIZE, dtype=torch.float32).add(rank)[::step]
+            return x, torch.arange(2.0 * SIZE).mul(rank + 1).view(2, SIZE)
+
+        expected, (x, y) = operands(), operands()
+        CALLS[name](*expected).wait()
+        if rank == 1:
+            flags.wait(0)
+        work = CALLS[name](x, y)
+        if rank == 0:
+            if name != "send":  # Only a send lets it go on at once.
+                when_blocked(lambda: flags.set(0))
+            shoal.share_(x)
+            shoal.share_(y)
+            litter = [torch.full((step * SIZE,), -1.0) for _ in range(4)]
+            flags.set(0)
+            del litter
+        work.wait()
+        assert torch.equal(x, expected[0]) and torch.equal(y, expected[1])
 
     run_ranks(2, body)
 
