@@ -250,7 +250,8 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
 }
 
 absl::Status Engine::FinishTransfers(Deadline deadline) {
-  const std::vector<std::shared_ptr<Transfer>> pending = messages_->CancelReceives();
+  const std::vector<std::shared_ptr<Transfer>> pending =
+      messages_->PrepareToLeave(/*soon=*/deadline != Deadline::Never());
   const Deadline quiet_until = std::min(deadline, Deadline::After(kQuietWait));
   for (const std::shared_ptr<Transfer>& transfer : pending) {
     transfer->Expect(context_->timeout());

@@ -16,13 +16,16 @@ thread_local Clock::time_point last_wake;
 
 Clock::time_point EventCount::LastWakeByThisThread() { return last_wake; }
 
-void EventCount::WakeAll() {
+bool EventCount::Wake() {
   // Clears the armed bit and carries into the count, so no earlier key matches the word again.
   uint32_t word = word_.load(std::memory_order_relaxed);
   while (!word_.compare_exchange_weak(word, (word | kArmed) + 1, std::memory_order_seq_cst)) {
   }
-  const auto woken = syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
-  if (woken > 0) last_wake = Clock::now();
+  return syscall(SYS_futex, &word_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0) > 0;
+}
+
+void EventCount::WakeArmed() {
+  if (Wake()) last_wake = Clock::now();
 }
 
 void EventCount::Wait(uint32_t key, Duration limit) {

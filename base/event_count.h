@@ -38,14 +38,14 @@ class EventCount {
   void Notify() {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     if (armed()) [[unlikely]] {
-      WakeAll();
+      WakeArmed();
     }
   }
 
   // Wakes every sleeper, armed or not.
-  void WakeAll();
+  void WakeAll() { Wake(); }
 
-  // When this thread last woke a sleeper, through any EventCount.
+  // When this thread last woke a sleeper by Notify, through any EventCount.
   static Clock::time_point LastWakeByThisThread();
 
   // Returns when woken, after `limit`, or for no reason.
@@ -53,6 +53,9 @@ class EventCount {
 
  private:
   static constexpr uint32_t kArmed = 1;
+
+  bool Wake();  // True if there was a sleeper.
+  void WakeArmed();
 
   bool armed() const { return (word_.load(std::memory_order_relaxed) & kArmed) != 0; }
 

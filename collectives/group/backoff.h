@@ -50,6 +50,9 @@ class Backoff {
   Clock::time_point began() const { return began_; }
   Duration waited() const { return give_up_ == Clock::time_point() ? Duration() : now_ - began_; }
 
+  // Whether it goes on only because this thread has woken a peer.
+  bool in_overtime() const { return waited() > kPatience; }
+
   // Starts afresh, after progress.
   void Reset() { give_up_ = {}; }
 

@@ -23,7 +23,7 @@ struct Frame {
     kEager,     // Its envelope, and the first of its data.
     kAnnounce,  // Its envelope alone. The data waits for kAccept.
     kData,      // More of its data.
-    kStalled,   // It has been waiting for kAccept.
+    kStalled,   // It has been waiting for kAccept, and asks for up to `bytes` of heap.
     // From its receiver.
     kAccept,
     kDelivered,  // All of it has arrived. Only between machines.

@@ -220,7 +220,7 @@ bool MessageMatcher::Pull(int source) {
         OnData(peer.incoming.at(frame.id), frame);
         break;
       case kStalled:
-        OnStalled(peer, frame.id);
+        OnStalled(peer, frame);
         break;
       case kAccept:
         OnAccept(peer, frame.id);

@@ -6,9 +6,9 @@
 // sent, and nothing large waits in front of something small.
 //
 // Small unexpected messages have a budget. Past it, senders are told to announce those too. A large
-// one goes to the heap only to end a wait: its sender's, if it is of a modest size; that of a
-// receive from the same sender; or a cycle's (see send_cycles.cc). Only the last can exceed the
-// budget, in which large messages count the small ones too.
+// one goes to the heap only to end a wait: its sender's, if it is of a modest size or the sender is
+// exiting; that of a receive from the same sender; or a cycle's (see send_cycles.cc). Only the last
+// can exceed the budget, in which large messages count the small ones too.
 
 #ifndef SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
 #define SHOAL_COLLECTIVES_MESSAGES_MESSAGE_MATCHER_H_
@@ -54,6 +54,10 @@ class MessageMatcher {
   // has started, and is for when the wait has been found to be long.
   void NoteAwaited(const Transfer& transfer);
   void NoteStalled(const Transfer& transfer);
+
+  // Says that this rank can't stay until its sends are received. Their receivers are then asked to
+  // take as much of them as their budgets allow.
+  void NoteLeavingSoon() { leaving_soon_ = true; }
 
   // Wakes the peers that must read before this rank can write, as they may have nothing pending.
   void WakeReaders();
@@ -157,7 +161,7 @@ class MessageMatcher {
   // Waits that a message in the heap would end.
   size_t StalledLimit(const Peer& peer) const;
   void SayStalled(int destination, uint64_t id);
-  void OnStalled(Peer& peer, uint64_t id);
+  void OnStalled(Peer& peer, const Frame& request);
   void Unblock();
 
   // Cycles of senders.
@@ -190,6 +194,7 @@ class MessageMatcher {
   size_t unaccepted_ = 0;
   int first_to_check_ = 0;  // The first peer that CheckPeers last left out.
   bool probe_due_ = false;
+  bool leaving_soon_ = false;
   bool ended_ = false;
 };
 

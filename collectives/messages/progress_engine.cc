@@ -102,8 +102,9 @@ void ProgressEngine::HandOver(bool urgent) {
 // Until `finished()`, or `limit`, or until nothing has moved for a while. Returns for how long
 // nothing moved.
 template <typename Finished>
-Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Duration limit,
-                              Finished finished) {
+Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, const Transfer* awaited,
+                              Duration limit, Finished finished) {
+  const int peer = awaited != nullptr ? awaited->peer : kAnySource;
   const Topology& topology = context_.topology();
   const bool local = peer != kAnySource && topology.IsNeighbour(peer);
   // What comes over the network needs a core for the thread that reads it.
@@ -111,6 +112,7 @@ Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Dura
   shm::Backoff backoff(segment_, yields);
   std::optional<Deadline> deadline;
   Duration idle = {};
+  bool asked = awaited == nullptr;
   drivers_.store(drivers_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   event_.Disarm();
   for (int polls = 1; !closed_; ++polls) {
@@ -130,6 +132,10 @@ Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Dura
     }
     if (unlocks) lock.lock();
     if (!patient) break;
+    if (!asked && backoff.in_overtime() && !closed_) {
+      AskForRoom(*awaited);
+      asked = true;
+    }
   }
   const int others = drivers_.load(std::memory_order_relaxed) - 1;
   if (spans_machines_) {
@@ -141,21 +147,26 @@ Duration ProgressEngine::Poll(std::unique_lock<std::mutex>& lock, int peer, Dura
   return idle + backoff.waited();
 }
 
+void ProgressEngine::AskForRoom(const Transfer& stalled) {
+  if (stalled.done()) return;
+  matcher_->NoteStalled(stalled);
+  matcher_->Progress();
+  matcher_->WakeReaders();
+}
+
 void ProgressEngine::Drive(const Transfer& transfer, Duration limit) {
   std::unique_lock lock(mutex_);
   if (closed_ || transfer.done()) return;
   matcher_->NoteAwaited(transfer);
   if (limit > Duration::zero()) {
     // Bounded, so that the caller gets to look for Ctrl-C during a transfer of many gigabytes.
-    const Duration idle = Poll(lock, transfer.peer, std::min(limit, 10 * kWatchInterval),
+    const Duration idle = Poll(lock, &transfer, std::min(limit, 10 * kWatchInterval),
                                [&] { return transfer.done(); });
     if (closed_) return;
     if (idle > Duration::zero()) context_.record().AddMessageWait(transfer.peer, idle);
   }
   if (!transfer.done()) {
-    matcher_->NoteStalled(transfer);
-    matcher_->Progress();
-    matcher_->WakeReaders();
+    AskForRoom(transfer);
     CheckIfDue();
   }
   HandOver(/*urgent=*/true);
@@ -184,9 +195,10 @@ void ProgressEngine::CheckIfDue() {
   next_check_ = Deadline::After(kWatchInterval / 2);  // So that no tick just misses it.
 }
 
-std::vector<std::shared_ptr<Transfer>> ProgressEngine::CancelReceives() {
+std::vector<std::shared_ptr<Transfer>> ProgressEngine::PrepareToLeave(bool soon) {
   const std::lock_guard lock(mutex_);
   if (closed_) return {};
+  if (soon) matcher_->NoteLeavingSoon();
   matcher_->EndUnmatchedReceives(CancelledByDestroy());
   return matcher_->PendingTransfers();
 }
@@ -207,8 +219,7 @@ void ProgressEngine::Serve(const std::function<void()>& on_failure) {
     }
     CheckIfDue();
     if (drivers_.load() == 0 && matcher_->Progress()) {
-      Poll(lock, kAnySource, kWatchInterval,
-           [&] { return !matcher_->busy() || drivers_.load() > 1; });
+      Poll(lock, nullptr, kWatchInterval, [&] { return !matcher_->busy() || drivers_.load() > 1; });
       interval = kWatchInterval;
       lock.unlock();  // For a caller, as the next pass may move something again.
       lock.lock();

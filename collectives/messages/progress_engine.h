@@ -52,8 +52,9 @@ class ProgressEngine {
   Signature BeginSleep(Transfer& transfer);
   void EndSleep(const Transfer& transfer, Duration slept);
 
-  // Ends the receives that no message has matched, and returns the transfers that are left.
-  std::vector<std::shared_ptr<Transfer>> CancelReceives();
+  // Ends the receives that no message has matched, and returns the transfers that are left. For
+  // `soon`, see MessageMatcher::NoteLeavingSoon.
+  std::vector<std::shared_ptr<Transfer>> PrepareToLeave(bool soon);
 
   // Ends all transfers and the thread. Needs no peer, and must come before this rank leaves.
   void Close();
@@ -63,7 +64,9 @@ class ProgressEngine {
 
   // These need the lock.
   template <typename Finished>
-  Duration Poll(std::unique_lock<std::mutex>& lock, int peer, Duration limit, Finished finished);
+  Duration Poll(std::unique_lock<std::mutex>& lock, const Transfer* awaited, Duration limit,
+                Finished finished);
+  void AskForRoom(const Transfer& stalled);
   void HandOver(bool urgent);
   void CheckIfDue();
 

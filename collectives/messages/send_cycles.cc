@@ -69,7 +69,7 @@ void MessageMatcher::BreakCycle(int origin, uint64_t round) {
 // Programs lean on a send of a modest size ending without its receive, as it does in a ring or in a
 // socket's buffer. This is how much of those a receiver takes in.
 size_t MessageMatcher::StalledLimit(const Peer& peer) const {
-  return peer.channel->remote ? kBudgetBytes : segment_.layout().ring_bytes();
+  return peer.channel->remote || leaving_soon_ ? kBudgetBytes : segment_.layout().ring_bytes();
 }
 
 void MessageMatcher::SayStalled(int destination, uint64_t id) {
@@ -80,16 +80,16 @@ void MessageMatcher::SayStalled(int destination, uint64_t id) {
     return;
   }
   peer.last_stalled = id;
-  Reply(destination, {.id = id, .type = Frame::Type::kStalled});
+  Reply(destination, {.bytes = StalledLimit(peer), .id = id, .type = Frame::Type::kStalled});
   peer.channel->Wake();
 }
 
-void MessageMatcher::OnStalled(Peer& peer, uint64_t id) {
-  const auto found = peer.incoming.find(id);
+void MessageMatcher::OnStalled(Peer& peer, const Frame& request) {
+  const auto found = peer.incoming.find(request.id);
   if (found == peer.incoming.end()) return;
   Incoming& message = found->second;
   if (!message.accepted && Fits(message) &&
-      large_bytes_ + message.envelope.bytes <= StalledLimit(peer)) {
+      large_bytes_ + message.envelope.bytes <= request.bytes) {
     Accept(message);
   }
 }

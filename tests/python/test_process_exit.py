@@ -341,24 +341,22 @@ def test_queued_copies_run_before_the_end(context):
     assert destination.tolist() == [1, 1]
 
 
-def send_without_waiting(path, posted):
+def send_without_waiting(path):
     join_group(path, 0, 2)
     dist.isend(torch.arange(1 << 20, dtype=torch.int32), 1)
-    posted.set()
 
 
-def receive_later(path, posted):
+def receive_later(path, gone):
     join_group(path, 1, 2)
-    assert posted.wait(PATIENCE)
-    time.sleep(0.3)  # Time enough for a sender that would not wait to be gone.
+    assert gone.wait(PATIENCE)
     received = torch.empty(1 << 20, dtype=torch.int32)
     dist.recv(received, 0)
     assert torch.equal(received, torch.arange(1 << 20, dtype=torch.int32))
 
 
-def test_unwaited_send_is_delivered(context, tmp_path):
-    arguments = str(tmp_path / "store"), context.Event()
-    for rank in [
-        start(context, body, *arguments) for body in (send_without_waiting, receive_later)
-    ]:
-        join(rank)
+def test_unwaited_send_can_be_received_after_its_sender_has_gone(context, tmp_path):
+    path, gone = str(tmp_path / "store"), context.Event()
+    receiver = start(context, receive_later, path, gone)
+    join(start(context, send_without_waiting, path))
+    gone.set()
+    join(receiver)
