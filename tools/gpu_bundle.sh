@@ -29,5 +29,6 @@ find "${folders[@]}" -name '*.h' -print0 | xargs -0 cp --parents -t $out/src
 cp --parents backend/torch/*.cc tools/torch_stamp.cc third_party/locate_torch.py $out/src
 cp -r /usr/include/absl $out/src
 find python -name '*.py' -print0 | xargs -0 cp --parents -t $out
-cp tests/gpu/*.py tests/python/{ranks,training}.py $out/tests
+cp tests/gpu/*.py $out/tests
+find tests/python -maxdepth 1 -name '*.py' ! -name 'test_*' ! -name conftest.py -exec cp -t $out/tests {} +
 du -sh $out

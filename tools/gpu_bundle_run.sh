@@ -2,7 +2,7 @@
 # Runs Shoal's GPU tests and timings. Needs g++, and a Python with torch and pytest.
 #
 #   ./run               everything. PYTHON names the interpreter.
-#   ./run --build-only  only builds the torch adapter, which needs no GPU.
+#   ./run --build-only  only builds the torch adapter and imports the tests, which needs no GPU.
 set -uo pipefail
 cd "$(dirname "$0")" || exit
 python=${PYTHON:-python3}
@@ -32,7 +32,7 @@ END
 }
 
 if [[ ${1:-} == --build-only ]]; then
-  build_adapter
+  build_adapter && TEST_ON_GPU=1 PYTHONPATH=python "$python" -m pytest -qq --collect-only -p no:cacheprovider tests
   exit
 fi
 
