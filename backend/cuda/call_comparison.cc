@@ -115,10 +115,10 @@ absl::Status CallComparison::Explain(uint64_t number, const Row& row) const {
                                         names_.Attribute(descriptions), advice));
 }
 
-std::string CallComparison::WhoIsBehind(Clock::time_point time) const {
-  if (rows_.empty()) return "";
+std::optional<CallComparison::Lag> CallComparison::FindLag() const {
+  if (rows_.empty()) return std::nullopt;
   const auto& [number, row] = *rows_.begin();
-  if (row.begun > time || number >= first_uncompared_) return "";
+  if (number >= first_uncompared_) return std::nullopt;
   std::vector<bool> there(names_.size());
   // A rank that is missing from this row but is in a later one has only outrun the record.
   for (const auto& [later, other] : rows_) {
@@ -128,10 +128,11 @@ std::string CallComparison::WhoIsBehind(Clock::time_point time) const {
   for (int rank = 0; rank < names_.size(); ++rank) {
     if (!there[rank]) behind.push_back(rank);
   }
-  if (behind.empty()) return "";
-  return absl::StrCat("CUDA collective ", number, ", ",
-                      DescribeForwarded(row.calls[0].second.signature), ", is waiting for ",
-                      names_.List(behind));
+  if (behind.empty()) return std::nullopt;
+  return Lag{number,
+             absl::StrCat("CUDA collective ", number, ", ",
+                          DescribeForwarded(row.calls[0].second.signature)),
+             std::move(behind), row.begun};
 }
 
 }  // namespace shoal

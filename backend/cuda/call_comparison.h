@@ -44,9 +44,14 @@ class CallComparison {
   // OK, or the first disagreement. Its code is DataLoss, as NCCL may have run the calls.
   absl::Status Verdict(Clock::time_point now) const;
 
-  // Names the ranks that have not made a collective which another had made by `time`. Empty if
-  // there are none.
-  std::string WhoIsBehind(Clock::time_point time) const;
+  // The oldest collective that only some ranks have made.
+  struct Lag {
+    uint64_t number;
+    std::string call;
+    std::vector<int> behind;
+    Clock::time_point since;  // When the first rank was seen to have made it.
+  };
+  std::optional<Lag> FindLag() const;
 
  private:
   // One collective, as the ranks that have come to it have made it.

@@ -13,6 +13,7 @@
 #include "base/thread.h"
 #include "base/wire.h"
 #include "collectives/group/failure_detector.h"
+#include "collectives/group/long_wait.h"
 
 namespace shoal {
 namespace {
@@ -210,13 +211,7 @@ bool CallWatcher::Look(bool report) {
 
   const absl::Status failure = group_.failure();
   if (failure.ok()) {
-    // NCCL's own timeout names nobody.
-    const Duration timeout = group_.timeout();
-    const Duration nearly = std::min(timeout - timeout / 10, now.time_since_epoch());
-    if (const std::string late = report ? comparison_.WhoIsBehind(now - nearly) : "";
-        !late.empty()) {
-      SayOnce(absl::StrCat(late, ", and the timeout is ", FormatDuration(timeout)));
-    }
+    if (report) WarnOfLag(now);
     return true;
   }
   const std::optional<Failure> cause = Failure::Of(failure);
@@ -240,6 +235,20 @@ bool CallWatcher::Look(bool report) {
     changed_.notify_all();
   }
   return true;
+}
+
+void CallWatcher::WarnOfLag(Clock::time_point now) {
+  const std::optional<CallComparison::Lag> lag = comparison_.FindLag();
+  if (!lag) return;
+  const Duration waited = now - lag->since;
+  if (lag->number != warned_of_ && WarnOfWait(group_, lag->call, lag->behind, waited)) {
+    warned_of_ = lag->number;
+  }
+  // NCCL's own timeout names nobody.
+  if (const Duration timeout = group_.timeout(); waited >= timeout - timeout / 10) {
+    SayOnce(absl::StrCat(lag->call, ", is waiting for ", group_.names().List(lag->behind),
+                         ", and the timeout is ", FormatDuration(timeout)));
+  }
 }
 
 void CallWatcher::Collect(FailureDetector& detector) {

@@ -148,6 +148,7 @@ class CallWatcher {
   // These are for the thread, and for Close after it.
   void Serve();
   bool Look(bool report);  // False when there is nothing more to watch.
+  void WarnOfLag(Clock::time_point now);
   void Collect(FailureDetector& detector);
   void Take(int rank, const ForwardedCall& call);
   void Report(int peer, const ForwardedCall& call);
@@ -178,6 +179,7 @@ class CallWatcher {
   CallComparison comparison_;
   std::vector<Peer> peers_;
   std::map<int, std::string> reports_;  // Unsent, by their destination.
+  uint64_t warned_of_ = 0;              // A collective's number.
   Suspicion after_failure_;
   std::thread thread_;
 };

@@ -44,6 +44,7 @@ class CudaEngine::OneCall final : public DeviceRunner {
 
 CudaEngine::CudaEngine(ProcessGroup& host, Store& store, GpuLinks wanted)
     : host_(host),
+      host_peers_(wanted.host_peers),
       directory_(store, host.context(), wanted.nccl),
       watchdog_(std::make_shared<Watchdog>(host.context())),
       everyone_(host.size()),
@@ -122,6 +123,12 @@ absl::StatusOr<Event> CudaEngine::Start(ProcessGroup::Runner run, Collective col
 absl::StatusOr<Route> CudaEngine::Queue(const Call& call, Communicator& host, const Stream& caller,
                                         Event& end) {
   SHOAL_RETURN_IF_ERROR(failure());
+  if (host_peers_) {
+    const absl::Status status = StagedCommunicator(host_.engine(), caller).RunWhole(call, host);
+    if (!status.ok()) return call.refusal().ok() ? Fail(status) : status;
+    end = caller.Record();
+    return Route::kStaged;
+  }
   SHOAL_ASSIGN_OR_RETURN(const Consensus consensus, Agree(host_.context(), host, call));
   const auto choose = [&] {
     return ChooseRoute({.nccl = nccl_ != nullptr, .ipc = may_have_ipc()}, consensus.facts);

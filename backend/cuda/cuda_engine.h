@@ -86,6 +86,7 @@ class CudaEngine {
   absl::Status Fail(const absl::Status& cause);
 
   ProcessGroup& host_;
+  const bool host_peers_;
   GpuDirectory directory_;
   const std::shared_ptr<Watchdog> watchdog_;
   std::vector<int> everyone_;

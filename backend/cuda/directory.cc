@@ -10,6 +10,7 @@
 #include "base/settings.h"
 #include "base/status.h"
 #include "base/wire.h"
+#include "collectives/group/long_wait.h"
 #include "cuda/gpu.h"
 
 namespace shoal {
@@ -115,6 +116,8 @@ absl::StatusOr<std::optional<std::string>> GpuDirectory::Find(int rank) {
 
 absl::StatusOr<std::string> GpuDirectory::Await(int rank) {
   std::optional<std::string> entry;
+  const Clock::time_point began = Clock::now();
+  bool warned = false;
   const absl::StatusOr<bool> found =
       PollUntil(Deadline::After(group_.timeout()), [&]() -> absl::StatusOr<bool> {
         // First: the rank may have published, and then left.
@@ -123,8 +126,11 @@ absl::StatusOr<std::string> GpuDirectory::Await(int rank) {
         const absl::StatusOr<std::optional<std::string>> stored = Find(rank);
         problem.Update(stored.status());
         entry = stored.value_or(std::nullopt);
-        if (entry || problem.ok()) return entry.has_value();
-        return problem;
+        if (entry) return true;
+        SHOAL_RETURN_IF_ERROR(problem);
+        warned = warned || WarnOfWait(group_, "its first call on a CUDA tensor", {rank},
+                                      Clock::now() - began);
+        return false;
       });
   if (entry) return *entry;
   return Fail(found.ok()

@@ -15,6 +15,7 @@ namespace shoal {
 struct GpuLinks {
   bool nccl = false;
   bool ipc = false;
+  bool host_peers = false;  // Some ranks may pass host memory, as on Gloo. It excludes the others.
 };
 
 // All that a route depends on. It must be the same on every rank that makes the same call.

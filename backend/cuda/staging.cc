@@ -115,6 +115,16 @@ absl::Status StagedCommunicator::Queue(const AgreedCall& agreed, Communicator& h
   const size_t parts = call.traits().uniform() ? 1 : call.size();
   const size_t chunk_bytes = std::max<size_t>(kChunkBytes / parts / kChunkUnit, 1) * kChunkUnit;
   const size_t chunks = std::max<size_t>((agreed.longest + chunk_bytes - 1) / chunk_bytes, 1);
+  return RunChunks(call, host, chunk_bytes, chunks);
+}
+
+absl::Status StagedCommunicator::RunWhole(const Call& call, Communicator& host) {
+  if (!call.refusal().ok()) return host.Run(call).status();  // Which touches no buffer.
+  return RunChunks(call, host, /*chunk_bytes=*/SIZE_MAX, /*chunks=*/1);
+}
+
+absl::Status StagedCommunicator::RunChunks(const Call& call, Communicator& host, size_t chunk_bytes,
+                                           size_t chunks) {
   ChunkedParts input(call, /*input=*/true, chunk_bytes);
   ChunkedParts output(call, /*input=*/false, chunk_bytes);
   SHOAL_RETURN_IF_ERROR(input.Allocate(chunks, stream_));
@@ -134,8 +144,9 @@ absl::Status StagedCommunicator::Queue(const AgreedCall& agreed, Communicator& h
   const Collective& whole = call.collective();
   for (size_t chunk = 0; chunk < chunks; ++chunk) {
     SHOAL_RETURN_IF_ERROR(host_.AwaitEvent(ready[chunk % 2], call.timeout()));
-    const Collective piece = {whole.operation, input.OnHost(chunk), output.OnHost(chunk),
-                              whole.reduction, whole.root};
+    Collective piece = {whole.operation, input.OnHost(chunk), output.OnHost(chunk), whole.reduction,
+                        whole.root};
+    piece.context = whole.context;
     SHOAL_RETURN_IF_ERROR(host.Run(Call(piece, call.rank(), call.size(), call.timeout())).status());
     SHOAL_RETURN_IF_ERROR(output.Move(chunk, /*to_host=*/false, stream_));
     SHOAL_RETURN_IF_ERROR(download(chunk + 2));

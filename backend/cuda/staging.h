@@ -50,7 +50,13 @@ class StagedCommunicator final : public DeviceCommunicator {
   absl::Status Exchange(absl::Span<const Message> sends,
                         absl::Span<const Message> receives) override;
 
+  // Makes it one ordinary call on the host, for which peers may pass host memory. It needs no
+  // agreement beforehand, but pinned memory for all of its data.
+  absl::Status RunWhole(const Call& call, Communicator& host);
+
  private:
+  absl::Status RunChunks(const Call& call, Communicator& host, size_t chunk_bytes, size_t chunks);
+
   Engine& host_;
   const Stream stream_;
 };

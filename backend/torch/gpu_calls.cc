@@ -32,7 +32,7 @@ std::string KeyOfOffers(uint64_t barrier) { return "offers/" + std::to_string(ba
 
 GpuCalls::GpuCalls(c10d::Backend& owner, ProcessGroup& group,
                    const c10::intrusive_ptr<c10d::Store>& store, std::shared_ptr<TorchNccl> torch,
-                   std::shared_ptr<AbortHooks> hooks)
+                   std::shared_ptr<AbortHooks> hooks, bool as_gloo)
     : group_(group),
       torch_(std::move(torch)),
       hooks_(std::move(hooks)),
@@ -40,7 +40,7 @@ GpuCalls::GpuCalls(c10d::Backend& owner, ProcessGroup& group,
       store_(
           c10::make_intrusive<c10d::PrefixStore>("shoal/" + group.context().run().ToHex(), store)),
       nccl_(owner, store_, torch_, hooks_),
-      own_(group, store, torch_ != nullptr, *this),
+      own_(group, store, torch_ != nullptr, as_gloo, *this),
       watch_(group, nccl_, *hooks_) {}
 
 GpuCalls::~GpuCalls() = default;
@@ -235,8 +235,8 @@ void GpuCalls::Follow(c10::Device device) {
 // NCCL's barrier waits for the current stream, and connects the group. Until that is connected, the
 // host waits for the stream itself. And at its first barrier with a GPU, each rank offers that GPU
 // in the store: if all do so at the same barrier, all go on to NCCL's.
-GpuCalls::BarrierPlan GpuCalls::BeforeBarrier(const c10d::BarrierOptions& options) {
-  if (!serves_cuda_ || !torch_ || nccl_.connected()) return {};
+GpuCalls::BarrierPlan GpuCalls::PlanBarrier(const c10d::BarrierOptions& options) {
+  if (!serves_cuda_ || !torch_) return {};
   BarrierPlan plan = {.number = ++barriers_};
   std::optional<c10::Device> chosen = Read(last_device_);
   if (!chosen && !torch_->CudaInUse()) return plan;
@@ -254,28 +254,40 @@ GpuCalls::BarrierPlan GpuCalls::BeforeBarrier(const c10d::BarrierOptions& option
   return plan;
 }
 
-WorkPtr GpuCalls::AfterBarrier(const BarrierPlan& plan, c10d::BarrierOptions options) {
-  if (const c10::intrusive_ptr<c10d::Store> store = plan.offered ? Read(store_) : nullptr) {
-    try {
-      if (store->add(KeyOfOffers(plan.number), 0) < group_.size()) return nullptr;
-    } catch (const c10::DistError&) {
-      return nullptr;  // The store's host has left, so it was not waiting to connect.
-    }
-    if (!own_.AllApart(*plan.offered)) return nullptr;
-    NoteCall(*plan.offered);
-    nccl_.Connect(*plan.offered);
+void GpuCalls::ConnectIfAllOffered(const BarrierPlan& plan) {
+  const c10::intrusive_ptr<c10d::Store> store = plan.offered ? Read(store_) : nullptr;
+  if (!store) return;
+  try {
+    if (store->add(KeyOfOffers(plan.number), 0) < group_.size()) return;
+  } catch (const c10::DistError&) {
+    return;  // The store's host has left, so it was not waiting to connect.
   }
-  if (!nccl_.connected()) return nullptr;
-  std::optional<c10::Device> device = GpuNamedBy(options);
-  if (!device) device = Read(last_device_);
-  return BarrierOnNccl(device.value(), std::move(options));
+  if (!own_.AllApart(*plan.offered)) return;
+  NoteCall(*plan.offered);
+  nccl_.Connect(*plan.offered);
 }
 
-WorkPtr GpuCalls::BarrierOnNccl(c10::Device device, c10d::BarrierOptions options) {
+WorkPtr GpuCalls::Barrier(const c10d::BarrierOptions& options,
+                          absl::FunctionRef<void(const Event&)> on_host) {
+  const auto device = [&] {
+    const std::optional<c10::Device> named = GpuNamedBy(options);
+    return named ? *named : Read(last_device_).value();
+  };
+  // The watcher must see the call while it waits on the host, as a peer may be in another on NCCL.
+  if (nccl_.connected()) return BarrierOnNccl(device(), options, [&] { on_host({}); });
+  const BarrierPlan plan = PlanBarrier(options);
+  on_host(plan.earlier);
+  ConnectIfAllOffered(plan);
+  return nccl_.connected() ? BarrierOnNccl(device(), options) : nullptr;
+}
+
+WorkPtr GpuCalls::BarrierOnNccl(c10::Device device, c10d::BarrierOptions options,
+                                absl::FunctionRef<void()> first) {
   options.device = device;
   options.device_ids = {device.index()};
   const Call call = {c10d::OpType::BARRIER, Operation::kBarrier, device};
   return Watched(call, NoteCall(device), [&] {
+    first();
     return ForwardToGroup(call, nccl_.Connect(device),
                           [&](c10d::Backend& nccl) { return nccl.barrier(options); });
   });

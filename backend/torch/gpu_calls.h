@@ -31,16 +31,9 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   using Call = GpuCall;
   using NcclCall = absl::FunctionRef<WorkPtr(c10d::Backend&)>;
 
-  // What must happen on the GPU around a barrier on the host.
-  struct BarrierPlan {
-    Event earlier;                       // The host's barrier begins when this has ended.
-    std::optional<c10::Device> offered;  // For NCCL, should every rank have offered one.
-    uint64_t number = 0;
-  };
-
   // `owner` and `group` must outlive this. `torch` is null if there is no NCCL.
   GpuCalls(c10d::Backend& owner, ProcessGroup& group, const c10::intrusive_ptr<c10d::Store>& store,
-           std::shared_ptr<TorchNccl> torch, std::shared_ptr<AbortHooks> hooks);
+           std::shared_ptr<TorchNccl> torch, std::shared_ptr<AbortHooks> hooks, bool as_gloo);
   ~GpuCalls();
 
   NcclWatch& watch() { return watch_; }
@@ -65,9 +58,10 @@ class GpuCalls final : private OwnRoutes::Forwarded {
   std::optional<WorkPtr> Issue(const Call& call, NcclCall forward, Batch batch);
   std::optional<WorkPtr> Post(const Call& call, int tag);
 
-  // The second gives NCCL's barrier, or null, which is the same on all ranks.
-  BarrierPlan BeforeBarrier(const c10d::BarrierOptions& options);
-  WorkPtr AfterBarrier(const BarrierPlan& plan, c10d::BarrierOptions options);
+  // Has `on_host` issue the host's barrier, to begin after the event. Gives NCCL's barrier, which
+  // comes after that, or null, which is the same on all ranks.
+  WorkPtr Barrier(const c10d::BarrierOptions& options,
+                  absl::FunctionRef<void(const Event&)> on_host);
 
   // The Works are those of the calls that went to NCCL in between, and may be null.
   void StartCoalescing();
@@ -108,12 +102,22 @@ class GpuCalls final : private OwnRoutes::Forwarded {
     std::map<int, std::vector<Message>> for_pairs;  // By peer.
   };
 
+  // What must happen on the GPU around a barrier on the host.
+  struct BarrierPlan {
+    Event earlier;                       // The host's barrier begins when this has ended.
+    std::optional<c10::Device> offered;  // For NCCL, should every rank have offered one.
+    uint64_t number = 0;
+  };
+
   enum class Path : uint8_t { kStaged, kGroup, kPair };
 
   Path PathOfMessage(const Call& call, bool coalescing);
   bool HadCollective();
   WorkPtr Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward);
-  WorkPtr BarrierOnNccl(c10::Device device, c10d::BarrierOptions options);
+  BarrierPlan PlanBarrier(const c10d::BarrierOptions& options);
+  void ConnectIfAllOffered(const BarrierPlan& plan);
+  WorkPtr BarrierOnNccl(
+      c10::Device device, c10d::BarrierOptions options, absl::FunctionRef<void()> first = [] {});
   std::vector<WorkPtr> CloseWindow();
   WorkPtr PostToPair(c10d::Backend& pair, const Message& message, Holds& holds);
   WorkPtr ForwardToGroup(const Call& call, const BackendPtr& nccl, NcclCall forward);

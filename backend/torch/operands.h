@@ -73,6 +73,9 @@ class Operands {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
+  // For a batch on a GPU that passes only copies on the CPU.
+  void MoveToCpu() { device_ = c10::kCPU; }
+
   // These stay valid until Run returns.
   Buffer Use(const at::Tensor& tensor, Access access);
   Buffer UseOne(at::TensorList tensors, Access access);

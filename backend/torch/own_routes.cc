@@ -137,13 +137,14 @@ bool Capturing(const c10::Stream& stream) {
 bool Capturing(c10::Device device) { return Capturing(TorchCuda().getStream(device)); }
 
 OwnRoutes::OwnRoutes(ProcessGroup& group, c10::intrusive_ptr<c10d::Store> store, bool has_nccl,
-                     Forwarded& forwarded)
+                     bool as_gloo, Forwarded& forwarded)
     : group_(group),
       forwarded_(forwarded),
-      ipc_wanted_(Settings::OfThisProcess()->cuda_ipc),
+      as_gloo_(as_gloo),
+      ipc_wanted_(!as_gloo && Settings::OfThisProcess()->cuda_ipc),
       store_(std::make_unique<StoreFromTorch>(std::move(store))),
-      engine_(std::make_shared<CudaEngine>(group, *store_,
-                                           GpuLinks{.nccl = has_nccl, .ipc = ipc_wanted_})) {}
+      engine_(std::make_shared<CudaEngine>(
+          group, *store_, GpuLinks{.nccl = has_nccl, .ipc = ipc_wanted_, .host_peers = as_gloo})) {}
 
 OwnRoutes::~OwnRoutes() { engine_->directory().Close(); }
 
@@ -154,11 +155,11 @@ void OwnRoutes::ThrowIfFailed(Operation operation) {
 }
 
 bool OwnRoutes::AllApart(c10::Device device) {
-  return Checked(engine_->directory().AllApart(device.index()));
+  return !as_gloo_ && Checked(engine_->directory().AllApart(device.index()));
 }
 
 bool OwnRoutes::Apart(c10::Device device, int peer) {
-  return Checked(engine_->directory().Apart(device.index(), peer));
+  return !as_gloo_ && Checked(engine_->directory().Apart(device.index(), peer));
 }
 
 // Loading the kernel may wait for all of the GPU's work, such as a receive that is never matched.
@@ -227,12 +228,14 @@ std::function<absl::Status(ProcessGroup::Runner, OwnRoutes::Batch)> OwnRoutes::S
     const GpuCall& call) {
   RefuseCapture(call);
   return [engine = engine_, &group = group_, device = call.device,
+          sparse = call.type == c10d::OpType::_ALLREDUCE_SPARSE,
           ready = CurrentTorchStream(call.device).Record()](ProcessGroup::Runner run, Batch batch) {
     const c10::StreamGuard guard(SideStream(device));
     const Stream side = CurrentTorchStream(device);
     SHOAL_RETURN_IF_ERROR(side.Wait(ready, Deadline::Never()));
     Event end;
-    SHOAL_RETURN_IF_ERROR(RunOnEngine(*engine, run, batch, side, end));
+    // A sparse call makes its own copies on the host, as only they tell how large its data is.
+    SHOAL_RETURN_IF_ERROR(sparse ? batch(run) : RunOnEngine(*engine, run, batch, side, end));
     SHOAL_RETURN_IF_ERROR(group.engine().AwaitEvent(side.Record(), group.timeout()));
     // The engine gives the kernel each part of a coalesced call that suits it.
     return engine->may_have_ipc() ? end.Synchronize(Deadline::Never()) : absl::OkStatus();

@@ -45,8 +45,9 @@ class OwnRoutes {
     ~Forwarded() = default;
   };
 
-  // `group` and `forwarded` must outlive this.
-  OwnRoutes(ProcessGroup& group, c10::intrusive_ptr<c10d::Store> store, bool has_nccl,
+  // `group` and `forwarded` must outlive this. With `as_gloo` every call is staged, and peers may
+  // pass CPU tensors.
+  OwnRoutes(ProcessGroup& group, c10::intrusive_ptr<c10d::Store> store, bool has_nccl, bool as_gloo,
             Forwarded& forwarded);
   ~OwnRoutes();
 
@@ -98,6 +99,7 @@ class OwnRoutes {
 
   ProcessGroup& group_;
   Forwarded& forwarded_;
+  const bool as_gloo_;
   const bool ipc_wanted_;
   std::unique_ptr<Store> store_;              // Null once shut down.
   const std::shared_ptr<CudaEngine> engine_;  // Shared with the staged calls that are queued.

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "backend/torch/cuda_streams.h"
 #include "base/status.h"
 
 namespace shoal::torch_adapter {
@@ -36,7 +37,8 @@ bool WasReassigned(const at::Tensor& tensor, const at::Tensor& as_issued, int64_
 }
 
 absl::Status SparseAllReduce(Operands& operands, ReduceOp op,
-                             absl::FunctionRef<at::Tensor()> operand) {
+                             absl::FunctionRef<at::Tensor()> operand,
+                             const std::optional<c10::Stream>& user) {
   const at::Tensor tensor = operand().variable_data();
   const c10::InferenceMode inference(tensor.is_inference());
   const c10::NoGradGuard no_grad;
@@ -46,13 +48,17 @@ absl::Status SparseAllReduce(Operands& operands, ReduceOp op,
   if (op == ReduceOp::kAvg && tensor.scalar_type() == at::kBool) {
     operands.Refuse("AVG is not defined for bool");
   }
-  if (!tensor.is_cpu()) operands.Refuse("a sparse tensor is not on the CPU");
+  if (user) {
+    operands.MoveToCpu();
+  } else if (!tensor.is_cpu()) {
+    operands.Refuse("a sparse tensor is not on the CPU");
+  }
   for (const int64_t size : tensor.sizes()) operands.Require(size);
   operands.Require(tensor.sparse_dim());
   operands.Require(static_cast<int64_t>(tensor.scalar_type()));
   operands.Require(static_cast<int64_t>(op));
 
-  const at::Tensor own = tensor.coalesce();
+  const at::Tensor own = (user ? tensor.cpu() : tensor).coalesce();
   const int64_t own_rows = own._nnz();
   std::vector<int64_t> rows(operands.size());
   SHOAL_RETURN_IF_ERROR(operands.Run(AllGather({&own_rows, 1}, rows)));
@@ -69,7 +75,11 @@ absl::Status SparseAllReduce(Operands& operands, ReduceOp op,
   } else if (op == ReduceOp::kAvg) {
     sum._values().div_(operands.size());
   }
-  operand().copy_(sum);
+  const at::Tensor result = operand().copy_(sum);
+  if (!user) return absl::OkStatus();
+  for (const at::Tensor& part : {result._indices(), result._values()}) {
+    TorchCuda().recordDataPtrOnStream(part.storage().data_ptr(), *user);
+  }
   return absl::OkStatus();
 }
 

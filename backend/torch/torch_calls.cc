@@ -9,6 +9,7 @@
 
 #include "backend/engine.h"
 #include "backend/torch/callback_order.h"
+#include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/gloo_forms.h"
 #include "backend/torch/operands.h"
@@ -213,13 +214,15 @@ WorkPtr TorchBackend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOp
   // The result replaces the last two, and must not be what releases them.
   const Tensors as_issued = {tensors[0].variable_data(), tensors[0]._indices(),
                              tensors[0]._values()};
+  std::optional<c10::Stream> user;
+  if (tensors[0].is_cuda()) user = TorchCuda().getStream(tensors[0].device());
   return Issue(
       Operation::kAllReduce, OpType::_ALLREDUCE_SPARSE, options, as_issued, tensors,
       [&](Backend& nccl) { return nccl.allreduce_sparse(tensors, options); },
-      [op = OpOf(options.reduceOp), version = VersionOf(tensors[0])](Operands& o, TensorList in,
-                                                                     TensorList out) {
+      [op = OpOf(options.reduceOp), version = VersionOf(tensors[0]), user](
+          Operands& o, TensorList in, TensorList out) {
         return SparseAllReduce(
-            o, op, [&] { return WasReassigned(out[0], in[0], version) ? in[0] : out[0]; });
+            o, op, [&] { return WasReassigned(out[0], in[0], version) ? in[0] : out[0]; }, user);
       });
 }
 
@@ -402,19 +405,24 @@ WorkPtr TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
 
 // The host's comes first, since it can name a rank that is dead or late.
 WorkPtr TorchBackend::barrier(const c10d::BarrierOptions& options) {
-  const bool inherited = stamp_.inherited();
-  const GpuCalls::BarrierPlan plan =
-      inherited ? GpuCalls::BarrierPlan() : gpu_->BeforeBarrier(options);
-  WorkPtr on_host = Issue(
-      Operation::kBarrier, OpType::BARRIER, options, {}, {}, [](Backend&) { return WorkPtr(); },
-      [earlier = plan.earlier, group = group_.get()](Operands& o, TensorList, TensorList) {
-        if (!earlier.Query()) {
-          SHOAL_RETURN_IF_ERROR(group->engine().AwaitEvent(earlier, group->timeout()));
-        }
-        return o.Run(Barrier());
-      });
-  return JoinedWork::Of(
-      origin_, {std::move(on_host), inherited ? nullptr : gpu_->AfterBarrier(plan, options)});
+  WorkPtr on_host;
+  const auto meet = [&](const Event& earlier) {
+    on_host = Issue(
+        Operation::kBarrier, OpType::BARRIER, options, {}, {}, [](Backend&) { return WorkPtr(); },
+        [earlier, group = group_.get()](Operands& o, TensorList, TensorList) {
+          if (!earlier.Query()) {
+            SHOAL_RETURN_IF_ERROR(group->engine().AwaitEvent(earlier, group->timeout()));
+          }
+          return o.Run(Barrier());
+        });
+  };
+  WorkPtr on_nccl;
+  if (stamp_.inherited()) {
+    meet({});
+  } else {
+    on_nccl = gpu_->Barrier(options, meet);
+  }
+  return JoinedWork::Of(origin_, {std::move(on_host), std::move(on_nccl)});
 }
 
 WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {

@@ -44,13 +44,18 @@ void LongWait::NoteLateRanks(std::vector<int> late, bool may_warn, bool machine)
        machine ? absl::Span<const int>() : late);
 }
 
-bool WarnOfMessage(GroupContext& context, const Signature& message, Duration waited) {
+bool WarnOfWait(GroupContext& context, const std::string& call, absl::Span<const int> late,
+                Duration waited) {
   if (waited < WarnAfter()) return false;
   if (!context.record().ClaimWarning(record::Now() - waited.count(), 0)) return true;
-  const int peer = message.root;
-  Warn(context, Describe(message), peer < 0 ? "any rank" : context.names()[peer],
-       absl::MakeConstSpan(&peer, peer < 0 ? 0 : 1));
+  Warn(context, call, late.empty() ? "any rank" : context.names().List(late), late);
   return true;
+}
+
+bool WarnOfMessage(GroupContext& context, const Signature& message, Duration waited) {
+  const int peer = message.root;
+  return waited >= WarnAfter() && WarnOfWait(context, Describe(message),
+                                             absl::MakeConstSpan(&peer, peer < 0 ? 0 : 1), waited);
 }
 
 }  // namespace shoal

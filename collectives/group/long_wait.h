@@ -3,8 +3,10 @@
 #ifndef SHOAL_COLLECTIVES_GROUP_LONG_WAIT_H_
 #define SHOAL_COLLECTIVES_GROUP_LONG_WAIT_H_
 
+#include <string>
 #include <vector>
 
+#include "absl/types/span.h"
 #include "base/deadline.h"
 #include "collectives/group/group_context.h"
 #include "collectives/signature.h"
@@ -36,8 +38,11 @@ class LongWait {
   bool warned_ = false;
 };
 
-// For a thread that has been blocked on `message` for `waited`. True once that is long enough for a
-// warning, which this gives unless a rank of the machine has given one meanwhile.
+// For a thread that has been blocked on `message`, or has waited for `late` in `call`. True once
+// that is long enough for a warning, which these give unless a rank of the machine has given one
+// meanwhile.
+bool WarnOfWait(GroupContext& context, const std::string& call, absl::Span<const int> late,
+                Duration waited);
 bool WarnOfMessage(GroupContext& context, const Signature& message, Duration waited);
 
 }  // namespace shoal

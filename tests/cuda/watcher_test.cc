@@ -256,8 +256,10 @@ TEST(ComparisonTest, DoesNotWaitForEveryRank) {
   CallComparison comparison(names, 0);
   const Clock::time_point start = Clock::now();
   comparison.Add(1, {.signature = {Operation::kBarrier}, .number = 1, .hash = 1}, start);
-  EXPECT_THAT(comparison.WhoIsBehind(start), HasSubstr("barrier, is waiting for rank 0, rank 2"));
-  EXPECT_EQ(comparison.WhoIsBehind(start - std::chrono::seconds(1)), "");
+  const CallComparison::Lag lag = comparison.FindLag().value_or(CallComparison::Lag());
+  EXPECT_EQ(lag.call, "CUDA collective 1, barrier");
+  EXPECT_THAT(lag.behind, ::testing::ElementsAre(0, 2));
+  EXPECT_EQ(lag.since, start);
   comparison.Add(2, {.number = 1, .hash = 2}, start);
   EXPECT_OK(comparison.Verdict(start));
   EXPECT_THAT(comparison.Verdict(start + CallComparison::kListingWait),

@@ -11,6 +11,7 @@ import gpus
 import pytest
 import torch
 import torch.distributed as dist
+from faults import wait_until
 from hosts import Hosts
 from ranks import HANG_SECONDS, join, run_processes
 from test_cuda import needs_kernel
@@ -124,6 +125,10 @@ def wrong_operation(x, odd):
     dist.broadcast(x, 1) if odd else dist.all_reduce(x)
 
 
+def extra_barrier(x, odd):
+    dist.barrier() if odd else dist.all_reduce(x)
+
+
 def wrong_split(x, odd):
     dist.all_to_all_single(x.new_empty(3 + odd), x[:3], [1, 1 + odd, 1], [1, 1, 1])
 
@@ -139,6 +144,7 @@ def wrong_message(x, odd):
     [
         (wrong_count, (0, 0, 0), "rank 2: all_reduce(3 x float32, SUM)"),
         (wrong_operation, (0, 0, 1), "rank 2: broadcast(4 x float32, root 1)"),
+        (extra_barrier, (0, 0, 0), "rank 2: barrier"),
         (wrong_split, (0, 0, 0), "not those that their peers expect"),
         (wrong_message, (0, 0, 1), "rank 1 sends 4 x float32, and rank 2 expects 3 x float32"),
     ],
@@ -191,6 +197,28 @@ def test_program_may_ask_for_an_abort_and_an_exception():
 
     for status, output in run_to_the_end(body, TORCH_NCCL_ASYNC_ERROR_HANDLING="0")[:2]:
         assert status == 0 and ENDED not in output, output
+
+
+@pytest.mark.parametrize(
+    ("earlier", "call"),
+    [(0, "its first call on a CUDA tensor"), (1, "CUDA collective 2, all_reduce(4 x float32")],
+)
+def test_late_rank_is_named_in_a_warning(earlier, call, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_WARN_AFTER", "0.2")
+    (log := tmp_path / "log").touch()
+
+    def body(rank, device):
+        x = torch.ones(4, device=device)
+        for _ in range(earlier):
+            dist.all_reduce(x)
+        torch.cuda.synchronize()
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+        if rank == 1:
+            wait_until(lambda: f"rank 0 has waited 200ms for rank 1 in {call}" in log.read_text())
+        dist.all_reduce(x)
+        assert x.tolist() == [2 << earlier] * 4
+
+    gpus.run_on_gpus((0, 1), body)
 
 
 def captured(x):

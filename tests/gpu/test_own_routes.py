@@ -35,6 +35,16 @@ def test_staged_message_may_be_strided():
     run_on_gpus((0, 0), body)
 
 
+def test_staged_call_may_be_sparse():
+    def body(rank, device):
+        dense = torch.tensor([[1.0, 2.0], [0, 0], [rank, rank]])
+        x = dense.to_sparse(1).to(device)
+        dist.all_reduce(x, async_op=True).wait()
+        assert x.device == device and x.cpu().to_dense().tolist() == [[2, 4], [0, 0], [1, 1]]
+
+    run_on_gpus((0, 0), body)
+
+
 def test_staged_call_refuses_a_capture_and_leaves_it_whole():
     def body(rank, device):
         dist.all_reduce(x := torch.ones(2, device=device))
