@@ -330,7 +330,8 @@ std::optional<CallWatcher::Delay> CallWatcher::DelayOf(Suspicion& suspicion,
   std::unique_lock lock(mutex_);
   const uint64_t published = published_;
   const bool blocked = std::ranges::any_of(issues_, [&](const Issue* issue) {
-    return issue->published_ && std::ranges::any_of(issue->calls_, needs_peer);
+    return issue->published_ && !issue->on_host_.load() &&
+           std::ranges::any_of(issue->calls_, needs_peer);
   });
   const bool issuing = !issues_.empty();
   lock.unlock();

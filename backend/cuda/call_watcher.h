@@ -10,6 +10,7 @@
 #ifndef SHOAL_BACKEND_CUDA_CALL_WATCHER_H_
 #define SHOAL_BACKEND_CUDA_CALL_WATCHER_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -21,6 +22,7 @@
 #include <thread>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "backend/cuda/call_comparison.h"
@@ -66,6 +68,14 @@ class CallWatcher {
     Issue& operator=(const Issue&) = delete;
     ~Issue();
 
+    // Runs a wait on the host that comes before the calls, and ends by itself if the group fails.
+    // Meanwhile the calls are compared, but never given up.
+    void WaitOnHost(absl::FunctionRef<void()> wait) {
+      on_host_.store(true);
+      wait();
+      on_host_.store(false);
+    }
+
     void Succeeded() { succeeded_ = true; }
 
    private:
@@ -75,6 +85,7 @@ class CallWatcher {
     const absl::Span<const Signature> calls_;
     const bool batched_;
     bool succeeded_ = false;
+    std::atomic<bool> on_host_{false};
     bool published_ = false;  // These two need the watcher's lock.
     int ticks_ = 0;
   };

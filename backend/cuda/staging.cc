@@ -126,9 +126,13 @@ absl::Status StagedCommunicator::RunWhole(const Call& call, Communicator& host) 
 absl::Status StagedCommunicator::RunChunks(const Call& call, Communicator& host, size_t chunk_bytes,
                                            size_t chunks) {
   ChunkedParts input(call, /*input=*/true, chunk_bytes);
-  ChunkedParts output(call, /*input=*/false, chunk_bytes);
+  ChunkedParts separate_output(call, /*input=*/false, chunk_bytes);
+  const Collective& whole = call.collective();
+  const bool in_place =
+      whole.operation == Operation::kAllReduce && whole.input.whole.data == whole.output.whole.data;
+  ChunkedParts& output = in_place ? input : separate_output;
   SHOAL_RETURN_IF_ERROR(input.Allocate(chunks, stream_));
-  SHOAL_RETURN_IF_ERROR(output.Allocate(chunks, stream_));
+  if (!in_place) SHOAL_RETURN_IF_ERROR(output.Allocate(chunks, stream_));
 
   // The stream runs the download of chunk n + 2 after the upload of chunk n, so one event says that
   // both of their places are ready.
@@ -141,7 +145,6 @@ absl::Status StagedCommunicator::RunChunks(const Call& call, Communicator& host,
   };
   SHOAL_RETURN_IF_ERROR(download(0));
   SHOAL_RETURN_IF_ERROR(download(1));
-  const Collective& whole = call.collective();
   for (size_t chunk = 0; chunk < chunks; ++chunk) {
     SHOAL_RETURN_IF_ERROR(host_.AwaitEvent(ready[chunk % 2], call.timeout()));
     Collective piece = {whole.operation, input.OnHost(chunk), output.OnHost(chunk), whole.reduction,

@@ -127,9 +127,14 @@ std::optional<WorkPtr> GpuCalls::Post(const Call& call, int tag) {
 }
 
 // `forward` also connects what the call needs, as that is where a dead peer would hold it up.
-WorkPtr GpuCalls::Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward) {
-  if (estimating_) return forward();
-  return watch_.Forward(call, coalescing, [&] { return own_.AfterIpc(call, coalescing, forward); });
+WorkPtr GpuCalls::Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward,
+                          NcclWatch::HostWait host_wait) {
+  if (estimating_) {
+    if (host_wait) (*host_wait)();
+    return forward();
+  }
+  const auto after_ipc = [&] { return own_.AfterIpc(call, coalescing, forward); };
+  return watch_.Forward(call, coalescing, after_ipc, host_wait);
 }
 
 // On "nccl" the whole group may be connected where here it is not yet: torch connects it when it is
@@ -274,7 +279,8 @@ WorkPtr GpuCalls::Barrier(const c10d::BarrierOptions& options,
     return named ? *named : Read(last_device_).value();
   };
   // The watcher must see the call while it waits on the host, as a peer may be in another on NCCL.
-  if (nccl_.connected()) return BarrierOnNccl(device(), options, [&] { on_host({}); });
+  const auto meet = [&] { on_host({}); };
+  if (nccl_.connected()) return BarrierOnNccl(device(), options, meet);
   const BarrierPlan plan = PlanBarrier(options);
   on_host(plan.earlier);
   ConnectIfAllOffered(plan);
@@ -282,15 +288,15 @@ WorkPtr GpuCalls::Barrier(const c10d::BarrierOptions& options,
 }
 
 WorkPtr GpuCalls::BarrierOnNccl(c10::Device device, c10d::BarrierOptions options,
-                                absl::FunctionRef<void()> first) {
+                                NcclWatch::HostWait host_wait) {
   options.device = device;
   options.device_ids = {device.index()};
   const Call call = {c10d::OpType::BARRIER, Operation::kBarrier, device};
-  return Watched(call, NoteCall(device), [&] {
-    first();
+  const auto forward = [&] {
     return ForwardToGroup(call, nccl_.Connect(device),
                           [&](c10d::Backend& nccl) { return nccl.barrier(options); });
-  });
+  };
+  return Watched(call, NoteCall(device), forward, host_wait);
 }
 
 // Torch also opens a window around the aborts of all groups, so that none waits for another's.

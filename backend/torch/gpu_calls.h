@@ -113,11 +113,12 @@ class GpuCalls final : private OwnRoutes::Forwarded {
 
   Path PathOfMessage(const Call& call, bool coalescing);
   bool HadCollective();
-  WorkPtr Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward);
+  WorkPtr Watched(const Call& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward,
+                  NcclWatch::HostWait host_wait = {});
   BarrierPlan PlanBarrier(const c10d::BarrierOptions& options);
   void ConnectIfAllOffered(const BarrierPlan& plan);
-  WorkPtr BarrierOnNccl(
-      c10::Device device, c10d::BarrierOptions options, absl::FunctionRef<void()> first = [] {});
+  WorkPtr BarrierOnNccl(c10::Device device, c10d::BarrierOptions options,
+                        NcclWatch::HostWait host_wait = {});
   std::vector<WorkPtr> CloseWindow();
   WorkPtr PostToPair(c10d::Backend& pair, const Message& message, Holds& holds);
   WorkPtr ForwardToGroup(const Call& call, const BackendPtr& nccl, NcclCall forward);

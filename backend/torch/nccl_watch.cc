@@ -165,13 +165,14 @@ NcclWatch::Signatures NcclWatch::Sign(const GpuCall& call) const {
 }
 
 WorkPtr NcclWatch::Forward(const GpuCall& call, bool coalescing,
-                           absl::FunctionRef<WorkPtr()> forward) {
+                           absl::FunctionRef<WorkPtr()> forward, HostWait host_wait) {
   CallWatcher& watcher = Watcher(call.device);
   const Signatures calls = Sign(call);
   const auto count = [&] {
     group_.engine().traffic().Count(call.operation, Route::kNccl, call.bytes());
   };
   if (coalescing) {
+    if (host_wait) (*host_wait)();
     WorkPtr work = forward();
     const std::lock_guard lock(mutex_);
     count();
@@ -183,6 +184,7 @@ WorkPtr NcclWatch::Forward(const GpuCall& call, bool coalescing,
   const bool capturing = Capturing(stream);
   if (capturing) watcher.StopComparing(/*replays=*/true);
   CallWatcher::Issue issue(watcher, calls, /*batched=*/false);
+  if (host_wait) issue.WaitOnHost(*host_wait);
   WorkPtr work = forward();
   issue.Succeeded();
   const std::lock_guard lock(mutex_);

@@ -36,8 +36,11 @@ class NcclWatch final : private ForwardedQueue {
       : group_(group), nccl_(nccl), hooks_(hooks) {}
   ~NcclWatch() { Close(/*finished=*/false); }
 
-  // Runs `forward`, which connects NCCL if need be and gives it the call, and counts the call.
-  WorkPtr Forward(const GpuCall& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward);
+  // Runs `forward`, which connects NCCL if need be and gives it the call, and counts the call. If
+  // there is a `host_wait`, that runs first, as in CallWatcher::Issue::WaitOnHost.
+  using HostWait = std::optional<absl::FunctionRef<void()>>;
+  WorkPtr Forward(const GpuCall& call, bool coalescing, absl::FunctionRef<WorkPtr()> forward,
+                  HostWait host_wait);
 
   // Runs `end`, which launches the calls that were coalesced.
   std::vector<WorkPtr> EndCoalescing(absl::FunctionRef<std::vector<WorkPtr>()> end);

@@ -234,6 +234,7 @@ std::function<absl::Status(ProcessGroup::Runner, OwnRoutes::Batch)> OwnRoutes::S
     const Stream side = CurrentTorchStream(device);
     SHOAL_RETURN_IF_ERROR(side.Wait(ready, Deadline::Never()));
     Event end;
+    if (sparse) SHOAL_RETURN_IF_ERROR(group.engine().AwaitEvent(ready, group.timeout()));
     // A sparse call makes its own copies on the host, as only they tell how large its data is.
     SHOAL_RETURN_IF_ERROR(sparse ? batch(run) : RunOnEngine(*engine, run, batch, side, end));
     SHOAL_RETURN_IF_ERROR(group.engine().AwaitEvent(side.Record(), group.timeout()));

@@ -147,9 +147,11 @@ bool FinishCallsOn(const c10::Storage& storage) {
       being_sent |= !call->work.done();
       continue;
     }
-    // Any other error is for whoever waits for the call.
-    if (!WithoutGil([&] { return call->work.Wait(); }).ok()) RethrowInterrupt();
-    if (call->work.done()) call->WriteBack();
+    const absl::Status status = WithoutGil([&] { return call->work.Wait(); });
+    if (!status.ok()) RethrowInterrupt();
+    // The call's own error is for whoever waits for it.
+    if (!call->work.done()) Check(status);
+    call->WriteBack();
   }
   return being_sent;
 }

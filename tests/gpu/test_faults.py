@@ -11,7 +11,7 @@ import gpus
 import pytest
 import torch
 import torch.distributed as dist
-from faults import wait_until
+from faults import Flags, wait_until, when_blocked
 from hosts import Hosts
 from ranks import HANG_SECONDS, join, run_processes
 from test_cuda import needs_kernel
@@ -182,6 +182,28 @@ def test_other_groups_get_the_cause_and_no_garbage():
         use(x)
 
     assert_named(run_to_the_end(body)[:2], "rank 2 (number 1 in its group) has died")
+
+
+def test_signal_handler_in_a_barrier_is_not_cut_short():
+    flags = Flags()
+
+    def save(*_):
+        time.sleep(0.5)  # For the watcher to see the barrier.
+        flags.set(0)
+        time.sleep(1.5)  # For it to go wrong.
+        print("saved")
+
+    def body(rank, x):
+        if rank > 0:
+            flags.wait(0)
+            die()
+        signal.signal(signal.SIGTERM, save)
+        when_blocked(lambda: os.kill(os.getpid(), signal.SIGTERM))
+        with pytest.raises(dist.DistBackendError, match="died while"):
+            dist.barrier()
+
+    status, output = run_to_the_end(body)[0]
+    assert status == 0 and "saved" in output, output
 
 
 def test_program_may_ask_for_an_abort_and_an_exception():

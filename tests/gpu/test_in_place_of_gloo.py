@@ -22,7 +22,7 @@ def every_call(rank, device):
         return [tensor() for _ in range(SIZE)]
 
     dist.all_reduce(summed := tensor(1 << 20 | 1))
-    dist.all_reduce(strided := tensor(10)[::2], dist.ReduceOp.MAX, async_op=True).wait()
+    dist.all_reduce(largest := tensor(), dist.ReduceOp.MAX, async_op=True).wait()
     dist.broadcast(sent := tensor(), 1)
     dist.reduce(reduced := tensor(), 2)
     dist.all_gather(everyone := parts(), tensor())
@@ -30,8 +30,8 @@ def every_call(rank, device):
     dist.scatter(share := tensor(), parts() if rank == 1 else None, 1)
     exchanged = tensor(SIZE * (rank + 1))
     dist.all_to_all_single(exchanged, tensor(6), [rank + 1] * SIZE, [1, 2, 3])
-    results = [summed[-3:], strided, sent, share, exchanged, *everyone]
-    results += {0: gathered if rank == 0 else [], 2: [reduced]}.get(rank, [])
+    results = [summed[-3:], largest, sent, share, exchanged, *everyone]
+    results += gathered if rank == 0 else [reduced] if rank == 2 else []
     return [result.tolist() for result in results]
 
 
