@@ -50,12 +50,11 @@ class HeldCollective {
 
 absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store, int rank, int size,
                                                                    const GroupOptions& options) {
-  return Create(store, rank, size, options, {});
+  return CreateWith(store, rank, size, options, {});
 }
 
-absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Create(Store& store, int rank, int size,
-                                                                   const GroupOptions& options,
-                                                                   const JoinOverrides& overrides) {
+absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::CreateWith(
+    Store& store, int rank, int size, const GroupOptions& options, const JoinOverrides& overrides) {
   constexpr int kMaxSize = 1 << 16;
   if (size < 1 || size > kMaxSize || rank < 0 || rank >= size) {
     return absl::InvalidArgumentError(absl::StrCat("there is no rank ", rank, " in a group of ",
@@ -112,20 +111,20 @@ Work ProcessGroup::Send(Buffer buffer, int destination, int tag) {
 }
 
 Work ProcessGroup::Receive(Buffer buffer, int source, int tag) {
-  return Receive(buffer, source, tag, {});
+  return ReceiveWith(buffer, source, tag, {});
 }
 
-Work ProcessGroup::Receive(Buffer buffer, int source, int tag, ReceiveOptions options) {
+Work ProcessGroup::ReceiveWith(Buffer buffer, int source, int tag, ReceiveOptions options) {
   if (stamp_.inherited()) return Work::Finished(InheritedGroupError());
   return engine_->Post(Operation::kReceive, buffer, source, tag, options.allow_shorter);
 }
 
 absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* late) {
-  return MonitoredBarrier(timeout, late, BarrierMonitor::kEveryRank);
+  return MonitoredBarrierWith(timeout, late, BarrierMonitor::kEveryRank);
 }
 
-absl::Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* late,
-                                            BarrierMonitor monitor) {
+absl::Status ProcessGroup::MonitoredBarrierWith(Duration timeout, std::vector<int>* late,
+                                                BarrierMonitor monitor) {
   SHOAL_RETURN_IF_ERROR(Annotate("monitored_barrier", failure()));
   if (monitor == BarrierMonitor::kRankZero && rank_ != 0) timeout = this->timeout();
   // Every rank tells every other, so that each can name the late ones, even if rank 0 is one.

@@ -71,10 +71,10 @@ class ProcessGroup {
   static absl::StatusOr<std::unique_ptr<ProcessGroup>> Create(Store& store, int rank, int size,
                                                               const GroupOptions& options = {});
 
-  // For Shoal's own tests.
-  static absl::StatusOr<std::unique_ptr<ProcessGroup>> Create(Store& store, int rank, int size,
-                                                              const GroupOptions& options,
-                                                              const JoinOverrides& overrides);
+  // For Shoal's own tests. Programs take the addresses of these methods, so none gains an overload.
+  static absl::StatusOr<std::unique_ptr<ProcessGroup>> CreateWith(Store& store, int rank, int size,
+                                                                  const GroupOptions& options,
+                                                                  const JoinOverrides& overrides);
 
   ProcessGroup(const ProcessGroup&) = delete;
   ProcessGroup& operator=(const ProcessGroup&) = delete;
@@ -108,12 +108,13 @@ class ProcessGroup {
   // without its receive. The timeout starts when Wait() or OnDone is called on the Work.
   Work Send(Buffer buffer, int destination, int tag = 0);
   Work Receive(Buffer buffer, int source, int tag = 0);  // `source` may be kAnySource.
-  Work Receive(Buffer buffer, int source, int tag, ReceiveOptions options);
+  Work ReceiveWith(Buffer buffer, int source, int tag, ReceiveOptions options);
 
   // A barrier, apart from the order of collectives, that fails the group unless all ranks arrive
   // within `timeout`. The ranks that did not are named in the error, and put in `late`.
   absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late = nullptr);
-  absl::Status MonitoredBarrier(Duration timeout, std::vector<int>* late, BarrierMonitor monitor);
+  absl::Status MonitoredBarrierWith(Duration timeout, std::vector<int>* late,
+                                    BarrierMonitor monitor);
 
   // Forms the group's one successor, without the `excluded` ranks and without any that have died
   // or left, and then shuts this group down. It needs no store, and the group may have failed.

@@ -84,12 +84,12 @@ absl::StatusOr<Shrinker::Successor> Shrinker::Join(Store& store, absl::Span<cons
     SHOAL_RETURN_IF_ERROR(store.Set(kAnnouncementKey, announcement));
   }
   const std::vector<int> global_ranks = context_.names().Global(members);
-  auto group =
-      ProcessGroup::Create(store, rank, static_cast<int>(members.size()),
-                           {.timeout = options.timeout.value_or(context_.timeout()),
-                            .global_ranks = options.renumber ? std::vector<int>() : global_ranks,
-                            .network = network_},
-                           OverridesFor(members, overrides_));
+  auto group = ProcessGroup::CreateWith(
+      store, rank, static_cast<int>(members.size()),
+      {.timeout = options.timeout.value_or(context_.timeout()),
+       .global_ranks = options.renumber ? std::vector<int>() : global_ranks,
+       .network = network_},
+      OverridesFor(members, overrides_));
   if (!group.ok()) {
     return options.renumber ? WithOldNumbers(group.status(), global_ranks) : group.status();
   }

@@ -26,7 +26,7 @@ struct QueueOfReleases {
 
 void PostWhenDone(Completion& completion, CallbackQueue::Handle entry,
                   std::function<void()> callback) {
-  completion.Then([entry = std::move(entry), callback = std::move(callback)]() mutable {
+  completion.AddHook([entry = std::move(entry), callback = std::move(callback)]() mutable {
     CallbackQueue::Post(entry, std::move(callback));
   });
 }

@@ -116,6 +116,7 @@ shoal_library(
     srcs = ["completion.cc"],
     hdrs = ["completion.h"],
     deps = [
+        ":callbacks",
         ":deadline",
         ":interrupt",
         ":status",

@@ -236,7 +236,7 @@ void CallbackQueue::WindUp() {
 
 bool InCallback() { return running != nullptr && !running->stamp.inherited(); }
 
-absl::Status DrainCallbacks(bool stop) {
+absl::Status DrainCallbacks(bool stop, Deadline deadline) {
   auto& all = PerProcess<AllQueues>();
   const auto drained = [&] {
     return all.stopped || std::ranges::all_of(all.served, [](CallbackQueue::State* queue) {
@@ -245,7 +245,8 @@ absl::Status DrainCallbacks(bool stop) {
   };
   absl::Status status;
   std::unique_lock lock(all.mutex);
-  while (status.ok() && !InCallback() && !all.drained.wait_for(lock, kWatchInterval, drained)) {
+  while (status.ok() && !InCallback() && !deadline.Expired() &&
+         !all.drained.wait_for(lock, kWatchInterval, drained)) {
     lock.unlock();
     status = CheckInterrupt();
     lock.lock();
@@ -258,6 +259,20 @@ bool CallbacksStopped() {
   auto& all = PerProcess<AllQueues>();
   const std::lock_guard lock(all.mutex);
   return all.stopped;
+}
+
+void PostCallback(std::function<void()> callback, bool nested) {
+  const absl::StatusOr<Handle> entry =
+      nested ? CallbackQueue().RegisterApart() : PerProcess<CallbackQueue>().RegisterApart();
+  entry.ok() ? CallbackQueue::Post(*entry, std::move(callback)) : callback();
+}
+
+absl::StatusOr<std::shared_ptr<void>> ReserveCallbackThread() {
+  // A queue keeps its thread for as long as an entry is still to be posted.
+  SHOAL_ASSIGN_OR_RETURN(const Handle entry, PerProcess<CallbackQueue>().RegisterApart());
+  return std::shared_ptr<void>(entry.get(), [entry, stamp = ProcessStamp()](void*) {
+    if (!stamp.inherited()) CallbackQueue::Post(entry, [] {});
+  });
 }
 
 }  // namespace shoal

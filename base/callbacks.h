@@ -16,6 +16,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "base/deadline.h"
 #include "base/fork.h"
 
 namespace shoal {
@@ -77,8 +78,20 @@ bool InCallback();
 // Waits until no callback of any queue is running or able to start, unless it is interrupted. With
 // `stop`, callbacks that become ready later are neither run nor destroyed: that is for a process
 // whose interpreter is about to go.
-absl::Status DrainCallbacks(bool stop);
+absl::Status DrainCallbacks(bool stop, Deadline deadline = Deadline::Never());
 bool CallbacksStopped();
+
+// The rest is for programs written against version 0.1.0, which had one queue for the process.
+
+// A `nested` callback waits for no other. If no thread can be started, it runs on this one.
+void PostCallback(std::function<void()> callback, bool nested);
+
+// Keeps a thread ready for PostCallback, until the result is dropped.
+absl::StatusOr<std::shared_ptr<void>> ReserveCallbackThread();
+
+inline void StopCallbacks(Deadline deadline) {
+  DrainCallbacks(/*stop=*/true, deadline).IgnoreError();
+}
 
 }  // namespace shoal
 

@@ -44,7 +44,13 @@ void Completion::AwaitUninterruptibly() {
   finished_.wait(lock, [this] { return done(); });
 }
 
-void Completion::Then(std::function<void()> hook) {
+void Completion::Then(std::function<void()> callback) {
+  AddHook([callback = std::move(callback), nested = InCallback()]() mutable {
+    PostCallback(std::move(callback), nested);
+  });
+}
+
+void Completion::AddHook(std::function<void()> hook) {
   const std::unique_lock lock = Watch();
   if (done()) {
     hook();

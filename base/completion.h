@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "base/callbacks.h"
 #include "base/deadline.h"
 
 namespace shoal {
@@ -33,7 +34,10 @@ class Completion {
 
   // Runs `hook` once done: at once, or else inside Finish. It must not block or take a group's
   // locks, so anything longer belongs on a CallbackQueue.
-  void Then(std::function<void()> hook);
+  void AddHook(std::function<void()> hook);
+
+  // Passes `callback` to PostCallback, once done.
+  void Then(std::function<void()> callback);
 
  private:
   // Finish takes the mutex only if somebody has slept or left a hook.

@@ -33,8 +33,8 @@ class Call {
 
   DType dtype() const { return dtype_; }
   ReduceKernel kernel() const { return kernel_; }  // For a reduction.
-  bool Sends(int rank) const { return Holds(traits().senders, rank); }
-  bool Receives(int rank) const { return Holds(traits().receivers, rank); }
+  bool Sends(int rank) const { return Holds(traits().givers, rank); }
+  bool Receives(int rank) const { return Holds(traits().takers, rank); }
 
   // What this rank gives to `peer`, and where it puts what it takes from `peer`. Either may be
   // empty. A reduction's output is the same for every peer.

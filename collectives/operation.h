@@ -35,14 +35,14 @@ enum class Holders : uint8_t { kNobody, kRoot, kAll };
 // that has an input to every rank that has an output.
 struct OperationTraits {
   const char* name;
-  Holders senders;
-  bool input_per_rank;  // Each receiver is given its own part of the input, not all of it.
-  Holders receivers;
+  Holders givers;        // The senders.
+  bool input_per_rank;   // Each receiver is given its own part of the input, not all of it.
+  Holders takers;        // The receivers.
   bool output_per_rank;  // Each sender's data has its own part of the output.
   bool reduces;
   bool same_output;  // All ranks that have an output get the same values.
 
-  constexpr bool rooted() const { return senders == Holders::kRoot || receivers == Holders::kRoot; }
+  constexpr bool rooted() const { return givers == Holders::kRoot || takers == Holders::kRoot; }
 
   // Whether every rank passes the same number of elements.
   constexpr bool uniform() const { return !input_per_rank && !output_per_rank; }

@@ -26,7 +26,7 @@ struct Entry;
 // message is before it is received. Once done, whatever the outcome, the buffer is not touched.
 class Transfer : public Completion {
  public:
-  Transfer(Operation operation, Buffer buffer, int peer, int64_t tag, bool allow_shorter)
+  Transfer(Operation operation, Buffer buffer, int peer, int64_t tag, bool allow_shorter = false)
       : operation(operation), buffer(buffer), tag(tag), allow_shorter(allow_shorter), peer(peer) {}
 
   // Starts the timeout, unless it runs already. A receive may be posted hours before its message
@@ -39,6 +39,7 @@ class Transfer : public Completion {
   }
 
   bool expected() const { return deadline_.load() != Deadline::Never(); }
+  bool overdue() const { return deadline().Expired(); }
   Deadline deadline() const { return deadline_.load(); }
   Duration timeout() const { return timeout_.load(); }
 

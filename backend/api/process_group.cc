@@ -77,14 +77,14 @@ Work ProcessGroup::Send(ConstBuffer buffer, int destination, int tag) {
 }
 
 Work ProcessGroup::Receive(Buffer buffer, int source, int tag, ReceiveOptions options) {
-  return Access::Wrap(
-      impl_->core->Receive(ToCore(buffer), source, tag, {.allow_shorter = options.allow_shorter}));
+  return Access::Wrap(impl_->core->ReceiveWith(ToCore(buffer), source, tag,
+                                               {.allow_shorter = options.allow_shorter}));
 }
 
 Status ProcessGroup::MonitoredBarrier(Duration timeout, std::vector<int>* late,
                                       BarrierMonitor monitor) {
-  return Access::Wrap(
-      impl_->core->MonitoredBarrier(timeout, late, static_cast<shoal::BarrierMonitor>(monitor)));
+  return Access::Wrap(impl_->core->MonitoredBarrierWith(
+      timeout, late, static_cast<shoal::BarrierMonitor>(monitor)));
 }
 
 void ProcessGroup::SetDescription(std::string_view description) {

@@ -40,8 +40,8 @@ Signature CallSigner::Sign(Operation operation, DType dtype, ReduceOp op, int ro
     }
     return sum;
   };
-  const uint64_t given = weigh(input, traits.senders, traits.receivers, /*gives=*/true);
-  signature.balance = given - weigh(output, traits.receivers, traits.senders, /*gives=*/false);
+  const uint64_t given = weigh(input, traits.givers, traits.takers, /*gives=*/true);
+  signature.balance = given - weigh(output, traits.takers, traits.givers, /*gives=*/false);
   return signature;
 }
 

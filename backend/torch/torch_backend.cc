@@ -212,7 +212,7 @@ void TorchBackend::monitoredBarrier(const c10d::BarrierOptions& options, bool wa
   const Duration timeout =
       options.timeout == c10d::kUnsetTimeout ? group_->timeout() : ToDuration(options.timeout);
   std::vector<int> late;
-  const absl::Status status = group_->MonitoredBarrier(
+  const absl::Status status = group_->MonitoredBarrierWith(
       timeout, &late, as_gloo_ ? BarrierMonitor::kRankZero : BarrierMonitor::kEveryRank);
   if (late.empty()) return ThrowIfGroupError(status);
   // Programs, and torch's own tests, match these phrases of Gloo's.

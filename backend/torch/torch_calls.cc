@@ -459,7 +459,7 @@ WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {
       {{}, Snapshot(tensors), tensors, *std::move(message)}, [&](const HeldTensors& held) {
         const Buffer& buffer = held.message->buffer();
         return sending ? group_->Send(buffer, peer, tag)
-                       : group_->Receive(buffer, peer, tag, {.allow_shorter = as_gloo_});
+                       : group_->ReceiveWith(buffer, peer, tag, {.allow_shorter = as_gloo_});
       });
   if (!CurrentStream().is_default()) RethrowInterrupt();  // From waiting for it.
   return Track(std::move(work));

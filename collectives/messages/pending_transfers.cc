@@ -36,7 +36,7 @@ Deadline MessageMatcher::Check() {
   Deadline next = Deadline::Never();
   for (const Transfer* transfer : stalled_) {
     next = std::min(next, transfer->deadline());
-    if (!status.ok() || !transfer->deadline().Expired()) continue;
+    if (!status.ok() || !transfer->overdue()) continue;
     const bool sends = transfer->operation == Operation::kSend;
     const bool any = transfer->peer == kAnySource;
     std::vector<int> late;

@@ -36,7 +36,7 @@ void DirectExchange::Stage(Chunk chunk, const Visit& visit) const {
     for (int receiver = 0; receiver < call_.size(); ++receiver) {
       if (receiver != rank) stage_for(receiver);
     }
-  } else if (call_.traits().receivers == Holders::kAll) {
+  } else if (call_.traits().takers == Holders::kAll) {
     if (call_.size() > 1) stage_for(rank);
     if (KeepsOwnOperand()) stage(rank, reducer_.spare(), false);
   } else if (rank != call_.collective().root) {

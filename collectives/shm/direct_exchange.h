@@ -55,7 +55,7 @@ class DirectExchange {
 
   static bool HasManyReaders(const Call& call) {
     return call.size() > 2 && !call.traits().input_per_rank &&
-           call.traits().receivers == Holders::kAll;
+           call.traits().takers == Holders::kAll;
   }
 
   // Two ranks that both send need not, as each goes on to fill the area that it has read.

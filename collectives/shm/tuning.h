@@ -44,7 +44,7 @@ struct Tuning {
     const size_t input = call.longest() * (traits.input_per_rank ? call.size() : 1);
     const size_t output = call.longest() * (traits.output_per_rank ? call.size() : 1);
     return output >= stream_from_bytes &&
-           Streams(output, input * holders(traits.senders) + output * holders(traits.receivers));
+           Streams(output, input * holders(traits.givers) + output * holders(traits.takers));
   }
 
   // The most that a rank stages in one step.

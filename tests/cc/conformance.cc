@@ -336,7 +336,7 @@ TEST_P(CommunicatorTest, MessagesAreWholeEitherSideOfEveryThreshold) {
         // With room to spare, which must stay as it is.
         std::vector<uint8_t> got(bytes + bytes % 2, 255);
         const Work send = r.group.Send(message, r.next());
-        ASSERT_OK(r.group.Receive(got, r.previous(), 0, {.allow_shorter = true}).Wait());
+        ASSERT_OK(r.group.ReceiveWith(got, r.previous(), 0, {.allow_shorter = true}).Wait());
         ASSERT_OK(send.Wait());
         message.resize(got.size(), 255);
         ASSERT_TRUE(got == message) << bytes;
@@ -390,8 +390,8 @@ TEST_P(CommunicatorTest, ShorterMessageMustStillSuitTheDType) {
     std::vector<float> floats(9);
     for (int i = 0; i < 2 && r.rank == 0; ++i) r.Send(message, r.size - 1).IgnoreError();
     if (r.last()) {
-      EXPECT_OK(r.group.Receive(bytes, 0, 0, {.allow_shorter = true}).Wait());
-      EXPECT_THAT(r.group.Receive(floats, 0, 0, {.allow_shorter = true}).Wait(),
+      EXPECT_OK(r.group.ReceiveWith(bytes, 0, 0, {.allow_shorter = true}).Wait());
+      EXPECT_THAT(r.group.ReceiveWith(floats, 0, 0, {.allow_shorter = true}).Wait(),
                   IsFailure(Failure::Kind::kDisagreement,
                             r.size > 1 ? std::vector{0, r.rank} : std::vector{0}));
     }

@@ -42,9 +42,9 @@ std::unique_ptr<ProcessGroup> JoinWith(const std::string& path, int rank, int si
   const auto store = FileStore::Open(path, size);
   EXPECT_OK(store);
   if (!store.ok()) return nullptr;
-  auto group = ProcessGroup::Create(**store, rank, size,
-                                    {.timeout = kTestTimeout, .network = placing.network},
-                                    placing.overrides);
+  auto group = ProcessGroup::CreateWith(**store, rank, size,
+                                        {.timeout = kTestTimeout, .network = placing.network},
+                                        placing.overrides);
   EXPECT_OK(group);
   return std::move(group).value_or(nullptr);
 }

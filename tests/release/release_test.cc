@@ -236,6 +236,38 @@ TEST(ReleaseTest, Messages) {
   });
 }
 
+TEST(ReleaseTest, MethodsHaveOneAddress) {
+  const auto create = &ProcessGroup::Create;
+  const auto receive = &ProcessGroup::Receive;
+  const auto meet = &ProcessGroup::MonitoredBarrier;
+  Fork(1, [&](shoal::FileStore& store, int rank) {
+    const auto group = create(store, rank, 1, {}).value();
+    EXPECT_OK(std::invoke(meet, *group, 1min, nullptr));
+    Ints value = {5};
+    EXPECT_OK(group->Send(value, 0).Wait());
+    EXPECT_OK(std::invoke(receive, *group, value, 0, 0).Wait());
+  });
+}
+
+TEST(ReleaseTest, WhatTheHeadersInclude) {
+  EXPECT_EQ(shoal::TraitsOf(shoal::Operation::kScatter).givers, shoal::Holders::kRoot);
+  EXPECT_EQ(shoal::TraitsOf(shoal::Operation::kScatter).takers, shoal::Holders::kAll);
+  Fork(1, [](shoal::FileStore& /*store*/, int /*rank*/) {
+    const std::shared_ptr<void> thread = shoal::ReserveCallbackThread().value();
+    shoal::Transfer transfer(shoal::Operation::kSend, {}, 0, 0);
+    EXPECT_FALSE(transfer.overdue());
+    std::promise<bool> inner;
+    bool in_callback = false;
+    transfer.Then([&] {
+      shoal::PostCallback([&] { inner.set_value(shoal::InCallback()); }, /*nested=*/true);
+      in_callback = inner.get_future().get();
+    });
+    transfer.Finish(absl::OkStatus());
+    shoal::StopCallbacks(Soon());
+    EXPECT_TRUE(in_callback);
+  });
+}
+
 TEST(ReleaseTest, LifeOfAGroup) {
   InGroup(1, [](ProcessGroup& group, int /*rank*/) {
     EXPECT_EQ(group.timeout(), 1min);

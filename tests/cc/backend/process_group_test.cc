@@ -167,7 +167,7 @@ TEST(ProcessGroup, MonitoredBarrierMayLeaveItsTimeoutToRankZero) {
   RunGroup(2, [](ProcessGroup& group) {
     if (group.rank() == 0) std::this_thread::sleep_for(milliseconds(100));
     const Duration timeout = group.rank() == 0 ? kTestTimeout : milliseconds(1);
-    EXPECT_OK(group.MonitoredBarrier(timeout, nullptr, BarrierMonitor::kRankZero));
+    EXPECT_OK(group.MonitoredBarrierWith(timeout, nullptr, BarrierMonitor::kRankZero));
   });
 }
 
