@@ -6,7 +6,7 @@ namespace shoal {
 inline constexpr const char* kVersion = "0.1.0";
 
 // Ranks refuse each other unless this is equal. Raise it with any change to what they exchange.
-inline constexpr int kProtocolVersion = 8;
+inline constexpr int kProtocolVersion = 9;
 
 }  // namespace shoal
 

@@ -265,6 +265,13 @@ bool CallRecord::WaitsInTurn(int rank) const {
   return region != nullptr && region->collective_count == calls() && region->late_count > 0;
 }
 
+bool CallRecord::HeldUpByAnotherMachine(int rank) const {
+  const std::lock_guard lock(mutex_);
+  const record::RankRecord* region = RegionOf(rank);
+  return region != nullptr && region->collective_count < calls() && region->late_count > 0 &&
+         RegionOf(region->late[0]) == nullptr;
+}
+
 std::string CallRecord::NameLastCollective() const {
   const std::lock_guard lock(mutex_);
   if (memory_ == nullptr) return "";

@@ -152,6 +152,9 @@ class CallRecord {
   // Whether `rank` is a neighbour that has noted late ranks in the collective that this one runs.
   bool WaitsInTurn(int rank) const;
 
+  // Whether `rank` is a neighbour that an earlier collective keeps waiting for another machine.
+  bool HeldUpByAnotherMachine(int rank) const;
+
   // "call 118, all_reduce(1024 x float32, SUM)". Empty before the first.
   std::string NameLastCollective() const;
 

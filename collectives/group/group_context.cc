@@ -22,6 +22,7 @@ absl::Status GroupContext::Enter(std::shared_ptr<FailureDetector> detector,
                                  std::unique_ptr<RecordMemory> record) {
   record_.Open(std::move(record));
   detector_ = std::move(detector);
+  if (topology_.machines() > 1) detector_->control().SetCallCounter([this] { return calls(); });
   const absl::Status started = detector_->Start();
   return started.ok() ? started : FailHere(started);
 }
@@ -31,6 +32,7 @@ void GroupContext::Leave() {
   const std::shared_ptr<FailureDetector> detector = std::move(detector_);
   lock.unlock();
   if (detector != nullptr) detector->Leave(calls());
+  if (detector != nullptr && topology_.machines() > 1) detector->control().SetCallCounter(nullptr);
   record_.Close();
 }
 
@@ -149,6 +151,48 @@ absl::Status GroupContext::CheckPresence(int rank) const {
       .ToStatus();
 }
 
+// Nothing for a rank that is stopped or cut off.
+std::vector<std::optional<uint64_t>> GroupContext::AskForCalls(absl::Span<const int> ranks) const {
+  constexpr Duration kLongestAnswer = std::chrono::milliseconds(500);
+  net::ControlConnections& control = detector().control();
+  for (const int rank : ranks) control.AskForCalls(rank);
+  std::vector<std::optional<uint64_t>> answers(ranks.size());
+  PollUntil(Deadline::After(kLongestAnswer), [&] {
+    std::ranges::transform(ranks, answers.begin(), [&](int rank) { return control.CallsOf(rank); });
+    return !failure().ok() || std::ranges::count(answers, std::optional<uint64_t>()) == 0;
+  }).IgnoreError();
+  return answers;
+}
+
+absl::Status GroupContext::FailForSilence(int peer, Duration timeout) {
+  std::vector<int> remote;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!topology_.IsNeighbour(rank)) remote.push_back(rank);
+  }
+  const std::vector<std::optional<uint64_t>> answers = AskForCalls(remote);
+  std::vector<int> silent;
+  std::vector<int> behind;
+  for (size_t i = 0; i < remote.size(); ++i) {
+    if (!answers[i]) silent.push_back(remote[i]);
+    if (answers[i] && *answers[i] < calls()) behind.push_back(remote[i]);
+  }
+  // A rank that is behind may only be waiting for a silent one, even of a third machine.
+  int machine = topology_.MachineOf(peer);
+  const auto elsewhere = [&](int rank) { return topology_.MachineOf(rank) != machine; };
+  if (!silent.empty() && std::ranges::all_of(silent, elsewhere)) {
+    machine = topology_.MachineOf(silent[0]);
+  }
+  const absl::Span<const int> ranks = topology_.ranks(machine);
+  std::vector<int>& late = silent.empty() ? behind : silent;
+  std::erase_if(late, elsewhere);
+  if (!late.empty() && silent.size() < ranks.size()) {
+    return Fail(TimeoutError(names_, late, timeout, "take part"));
+  }
+  return Fail(TimeoutError(names_, ranks, timeout, "take part",
+                           "the machine of " + names_.List(ranks),
+                           "Check the network to it. If it is only slow, raise the timeout"));
+}
+
 absl::Status GroupContext::FailForLostConnection(int rank, const absl::Status& broken) {
   const absl::Status explanation =
       PollUntil(Deadline::After(std::chrono::seconds(2)), [&]() -> absl::StatusOr<bool> {
@@ -158,6 +202,16 @@ absl::Status GroupContext::FailForLostConnection(int rank, const absl::Status& b
         return false;
       }).status();
   if (!explanation.ok()) return Fail(explanation);
+  // The kernel gives up on a cut link after some minutes, which may be before the timeout.
+  const absl::Span<const int> machine = topology_.ranks(topology_.MachineOf(rank));
+  if (std::ranges::none_of(AskForCalls(machine), [](const auto& a) { return a.has_value(); })) {
+    return Fail(
+        Failure{.kind = Failure::Kind::kTimeout,
+                .ranks = names_.Global(machine),
+                .text = absl::StrCat("the connection to the machine of ", names_.List(machine),
+                                     " timed out, and it does not answer. Check the network to it")}
+            .ToStatus());
+  }
   return Fail(Failure{.kind = Failure::Kind::kAborted,
                       .ranks = names_.Global({this->rank(), rank}),
                       .text = absl::StrCat(names_[this->rank()], " has lost its connection to ",

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -84,12 +85,18 @@ class GroupContext {
   // OK while `rank` is in the group, and otherwise the failure of a wait that needs it.
   absl::Status CheckPresence(int rank) const;
 
+  // Fails the group when a wait on the network for `peer` has run out. It names one machine's ranks
+  // that do not answer. If all do, it names those of `peer`'s machine that have not begun this
+  // rank's call, or else that whole machine.
+  absl::Status FailForSilence(int peer, Duration timeout);
+
   // Fails the group for the reason why the network has lost `rank`: its goodbye, or the lack of
   // one, will soon tell. `broken` is what the network said.
   absl::Status FailForLostConnection(int rank, const absl::Status& broken);
 
  private:
   absl::Status Attributed(const absl::Status& cause, absl::StatusCode code) const;
+  std::vector<std::optional<uint64_t>> AskForCalls(absl::Span<const int> ranks) const;
   absl::Status WithLastCalls(const absl::Status& cause) const;
 
   const Topology topology_;

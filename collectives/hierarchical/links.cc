@@ -75,12 +75,7 @@ absl::Status Links::Await(std::vector<Request>& requests, bool machines,
       if (const absl::Status status = CheckAllIfNeeded(/*neighbours_too=*/true); !status.ok()) {
         return context_.Fail(status);
       }
-      if (deadline.Expired()) {
-        return context_.Fail(
-            TimeoutError(context_.names(), late, timeout_, "take part",
-                         "the machine of " + context_.names().List(late),
-                         "Check the network to it. If it is only slow, raise the timeout"));
-      }
+      if (deadline.Expired()) return context_.FailForSilence(peer, timeout_);
       last = peer;
       longest = kForever;
       // Each machine begins with the next one, so only the one before a late machine warns.

@@ -162,6 +162,22 @@ bool ControlConnections::Ping(int peer) {
   return peers_[peer].answered;
 }
 
+void ControlConnections::AskForCalls(int peer) {
+  const std::lock_guard lock(mutex_);
+  peers_[peer].calls.reset();
+  Queue(peers_[peer], PacketType::kAskForCalls, "");
+}
+
+std::optional<uint64_t> ControlConnections::CallsOf(int peer) const {
+  const std::lock_guard lock(mutex_);
+  return peers_[peer].calls ? peers_[peer].calls : peers_[peer].goodbye;
+}
+
+void ControlConnections::SetCallCounter(std::function<uint64_t()> counter) {
+  const std::lock_guard lock(mutex_);
+  call_counter_ = std::move(counter);
+}
+
 std::string ControlConnections::OwnHost() const {
   std::array<char, NI_MAXHOST> host = {};
   for (const Peer& peer : peers_) {
@@ -283,6 +299,10 @@ void ControlConnections::Dispatch(int peer, PacketType type, std::string body) {
   const std::lock_guard lock(mutex_);
   if (type == PacketType::kGoodbye) from.goodbye = calls;
   if (type == PacketType::kReport) reports_.emplace_back(peer, std::exchange(body, {}));
+  if (type == PacketType::kCalls && Decode(body, calls)) from.calls = calls;
+  if (type == PacketType::kAskForCalls && call_counter_) {
+    Queue(from, PacketType::kCalls, Encode(call_counter_()));
+  }
   if (type == PacketType::kNote) notes_.emplace_back(peer, std::move(body));
   if (type == PacketType::kPing) Queue(from, PacketType::kPong, "");
   if (type == PacketType::kPong) from.answered = true;

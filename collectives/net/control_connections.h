@@ -64,6 +64,12 @@ class ControlConnections {
   // The first call asks `peer`'s thread for an answer. True once that has come.
   bool Ping(int peer);
 
+  // AskForCalls asks `peer`'s thread how many collectives its rank has begun, and CallsOf has the
+  // answer once that has come. This rank's own answer is `counter()`, which is called under a lock.
+  void AskForCalls(int peer);
+  std::optional<uint64_t> CallsOf(int peer) const;
+  void SetCallCounter(std::function<uint64_t()> counter);
+
   // The address, as a number, at which other machines have reached this one.
   std::string OwnHost() const;
 
@@ -76,7 +82,16 @@ class ControlConnections {
   bool Wait(Request& request);
 
  private:
-  enum class PacketType : uint8_t { kGoodbye, kFrame, kReport, kNote, kPing, kPong };
+  enum class PacketType : uint8_t {
+    kGoodbye,
+    kFrame,
+    kReport,
+    kNote,
+    kPing,
+    kPong,
+    kAskForCalls,
+    kCalls
+  };
 
   struct Peer {
     UninheritedFd socket;
@@ -85,6 +100,7 @@ class ControlConnections {
     std::list<std::string> packets;
     std::atomic<bool> has_packets{false};  // Spares a poll the lock.
     std::optional<uint64_t> goodbye;
+    std::optional<uint64_t> calls;
     bool closed = false;
     bool sent_notes = false;
     bool pinged = false;
@@ -109,6 +125,7 @@ class ControlConnections {
   std::vector<Peer> peers_;
   std::vector<std::pair<int, std::string>> notes_;
   std::function<void()> listener_;
+  std::function<uint64_t()> call_counter_;
   std::vector<std::pair<int, std::string>> reports_;
   bool said_goodbye_ = false;
   Request* awaited_ = nullptr;

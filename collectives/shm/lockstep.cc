@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 #include <vector>
 
 #include "base/interrupt.h"
@@ -10,6 +11,12 @@
 #include "collectives/group/long_wait.h"
 
 namespace shoal::shm {
+namespace {
+
+// What a wait on the network may take beyond its timeout.
+constexpr Duration kTimeToNameAMachine = std::chrono::milliseconds(1500);
+
+}  // namespace
 
 absl::Status Lockstep::Advance(Duration timeout) {
   Slot& slot = next();
@@ -51,7 +58,8 @@ absl::Status Lockstep::Advance(Duration timeout) {
 
 absl::Status Lockstep::SleepUntilComplete(Duration timeout) {
   EventCount& event = segment_.group().step_events[step_ % 2];
-  const Deadline deadline = Deadline::After(timeout);
+  Deadline deadline = Deadline::After(timeout);
+  bool extended = false;
   Deadline next_check = Deadline::After(kWatchInterval);
   LongWait wait(context_);
   absl::Status absence;
@@ -66,8 +74,15 @@ absl::Status Lockstep::SleepUntilComplete(Duration timeout) {
     // No rank finishes a step that is incomplete, so one that is gone went in mid-call.
     if (!absence.ok()) return context_.Fail(absence);
     if (expired) {
-      const std::vector<int> late = LateRanks();
+      std::vector<int> late = LateRanks();
       if (late.empty()) continue;
+      // Those ranks' own waits will time out, and name the machine.
+      const auto held_up = [&](int rank) { return context_.record().HeldUpByAnotherMachine(rank); };
+      if (!std::exchange(extended, true) && std::erase_if(late, held_up) > 0 && late.empty()) {
+        deadline =
+            Deadline::After(timeout + std::min<Duration>(kTimeToNameAMachine, kForever - timeout));
+        continue;
+      }
       return context_.Fail(TimeoutError(context_.names(), late, timeout, "take part"));
     }
     event.Wait(key, std::min(next_check, deadline).Remaining());

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 
 from _shoal_command.jobs import find_jobs
+from _shoal_command.processes import is_alive
 from _shoal_command.report import Json, duration, report
 
 _HISTORY_CALLS = 20
@@ -50,14 +51,21 @@ def _run(options: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     redraws = options.watch and not options.json and sys.stdout.isatty()
     history = _HISTORY_CALLS if options.history else 0
-    found = False
+    depth = max(history, 2)
+    ranks: set[int] = set()
     while True:
-        jobs = [report(job, history) for job in find_jobs(options.pid, max(history, 2))]
-        if options.pid is not None and not jobs:
-            if not found:
+        found = find_jobs(options.pid, depth)
+        if options.pid is not None and not found:
+            if not ranks:
                 print(f"shoal: process {options.pid} is in no Shoal job of yours", file=sys.stderr)
-            return 0 if found else 1
-        found = True
+                return 1
+            # The job may be between two groups, or have gone on without that process.
+            ranks = set(filter(is_alive, ranks))
+            if not ranks:
+                return 0
+            found = [job for job in find_jobs(None, depth) if job.pids & ranks]
+        ranks = ranks.union(*(job.pids for job in found))
+        jobs = [report(job, history) for job in found]
         text = json.dumps({"jobs": jobs}) if options.json else "\n".join(map(_plain, _lines(jobs)))
         print(_CLEAR_SCREEN + text if redraws else text, flush=True)
         if not options.watch:

@@ -183,6 +183,11 @@ class Flags:
         wait_until(lambda: all(self._memory[index] for index in indexes))
 
 
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
+
+
 def when_blocked(action):
     """Calls `action` on another thread, once this one has stayed asleep in one call for a while."""
     ident, stat = threading.get_ident(), Path(f"/proc/self/task/{threading.get_native_id()}/stat")

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from faults import (
     joiner,
     message_waits,
     press_ctrl_c,
+    stop,
     wait_until,
     when_blocked,
 )
@@ -113,11 +113,6 @@ def test_timeout_of_one_wait_leaves_the_group_whole():
             assert call.right()
 
     run_ranks(3, body)
-
-
-def stop(pid):
-    os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: "T (stopped)" in Path(f"/proc/{pid}/status").read_text())
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["private", "shared"])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from faults import Flags, press_ctrl_c, wait_until, when_blocked
+from faults import Flags, press_ctrl_c, stop, wait_until, when_blocked
 from hosts import Hosts
 from placements import (
     INTERLEAVED,
@@ -20,7 +20,7 @@ from placements import (
     run_across,
     values,
 )
-from ranks import join, run_processes
+from ranks import HANG_SECONDS, join, run_processes
 
 import shoal
 
@@ -255,6 +255,93 @@ def test_a_cut_link_times_out_and_names_the_other_hosts_ranks(tmp_path):
         (tmp_path / "timed out").touch()
 
     run_across(INTERLEAVED, body)
+
+
+@pytest.mark.parametrize("stopped", [False, True], ids=["busy", "stopped"])
+def test_a_timeout_names_only_the_late_rank_of_another_host(stopped):
+    flags = Flags()
+
+    def body(rank, _hosts):
+        dist.all_gather_object(pids := [None] * 4, os.getpid())
+        meet(flags)
+        if rank == 3:
+            return flags.wait(10, 11, 12)
+        # The first host's timeout comes first, so it must find out by itself who is late.
+        dist.group.WORLD.set_timeout(timedelta(seconds=HANG_SECONDS if rank == 2 else 1))
+        if rank == 0 and stopped:
+            stop(pids[3])
+        if rank < 2:
+            flags.wait(20)
+        else:
+            when_blocked(lambda: flags.set(20))
+        try:
+            with pytest.raises(shoal.GroupError) as error:
+                dist.barrier()
+        finally:
+            flags.set(10 + rank)
+            os.kill(pids[3], signal.SIGCONT)
+        assert (error.value.kind, error.value.ranks) == ("timeout", [3])
+
+    run_across((0, 0, 1, 1), body)
+
+
+def test_a_root_that_waits_for_a_frozen_host_is_not_blamed_by_its_neighbour():
+    flags = Flags()
+
+    def body(rank, _hosts):
+        dist.all_gather_object(pids := [None] * 3, os.getpid())
+        x = torch.ones(1 << (24 if rank == 2 else 2))
+        counts = [0, 4, 1 << 24] if rank == 0 else [0] * 3
+        meet(flags)
+        if rank < 2:
+            dist.group.WORLD.set_timeout(timedelta(seconds=3))
+        # Rank 1 has done its part long before rank 2's has crossed the network.
+        work = dist.all_to_all_single(
+            torch.empty(sum(counts)),
+            x if rank else x[:0],
+            counts,
+            [len(x) * (rank > 0), 0, 0],
+            async_op=True,
+        )
+        if rank == 1:
+            work.wait()
+            stop(pids[2])
+        if rank == 2:
+            return flags.wait(10, 11)
+        with pytest.raises(shoal.GroupError) as error:
+            dist.barrier()
+        flags.set(10 + rank)
+        flags.wait(10, 11)
+        if rank == 1:
+            os.kill(pids[2], signal.SIGCONT)
+        assert (error.value.kind, error.value.ranks) == ("timeout", [2])
+
+    run_across((0, 0, 1), body)
+
+
+def test_a_host_that_waits_for_a_stopped_rank_of_a_third_is_not_blamed():
+    flags = Flags()
+
+    def body(rank, _hosts):
+        dist.all_gather_object(pids := [None] * 3, os.getpid())
+        meet(flags)
+        if rank == 0:
+            return flags.wait(10)
+        if rank == 2:  # It is not in the barrier yet, only because it waits for rank 0.
+            with pytest.raises(shoal.GroupError):
+                dist.recv(torch.zeros(1), 0)
+            return None
+        dist.group.WORLD.set_timeout(timedelta(seconds=1))
+        stop(pids[0])
+        try:
+            with pytest.raises(shoal.GroupError) as error:
+                dist.barrier()
+        finally:
+            flags.set(10)
+            os.kill(pids[0], signal.SIGCONT)
+        assert (error.value.kind, error.value.ranks) == ("timeout", [0])
+
+    run_across((0, 1, 2), body)
 
 
 def test_ctrl_c_ends_a_wait_on_the_network(tmp_path):

@@ -123,6 +123,36 @@ def test_status_does_not_import_torch():
         assert done.returncode == 1 and "is in no Shoal job of yours" in done.stderr
 
 
+def test_watcher_follows_a_job_that_loses_its_process_and_forms_a_new_group(tmp_path):
+    def body(rank, flags):
+        flags.wait(10)
+        dist.destroy_process_group()
+        if rank == 1:
+            flags.wait(11)
+            join(tmp_path / "second", 0, 1)
+            flags.wait(12)
+
+    def read_until(sizes):
+        for line in watcher.stdout:
+            if [job["groups"][0]["size"] for job in json.loads(line)["jobs"]] == sizes:
+                return
+        pytest.fail("the watcher has ended")
+
+    own = Flags()
+    with job(tmp_path, 2, lambda rank, _: body(rank, own)) as pids:
+        command = [*COMMAND, str(pids[0]), "--watch", "--json", "--interval=.01"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+            try:
+                for flag, sizes in [(10, [2]), (11, []), (12, [1])]:
+                    read_until(sizes)
+                    own.set(flag)
+            finally:
+                for flag in (10, 11, 12):
+                    own.set(flag)
+            watcher.stdout.read()
+        assert watcher.returncode == 0
+
+
 def test_watcher_can_be_stopped_or_killed_and_ends_with_the_job(tmp_path):
     def body(rank, flags):
         go_on = torch.ones(1)

@@ -43,7 +43,7 @@ TEST(Layout, BelongsToTheProtocolVersion) {
       layout.RingStateAt(1, 2), " ", layout.RingAt(1, 2), " ", layout.total_bytes(),
       "\ncounts: ", kOperationCount, " ", kDTypeCount, " ", kReduceOpCount, " ",
       static_cast<int>(Frame::Type::kArrived), " ", kEagerBytes);
-  EXPECT_EQ(text, R"(protocol 8
+  EXPECT_EQ(text, R"(protocol 9
 GroupHeader 384: step_events@128
 RankHeader 7552: left@16 cpu@20 exit_notice@24 message_event@128 active_peers@136 spares_taken@168 failure_size@256 failure@260
 Slot 1048960: head@8 factor@64 extents@128 data@384
