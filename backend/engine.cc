@@ -249,6 +249,12 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
   sequencer_.EndReservations();
 }
 
+bool Engine::CancelReceivesAndLookForWork() {
+  if (!messages_->PrepareToLeave(/*soon=*/false).empty() || !sequencer_.TryBeginTurn()) return true;
+  sequencer_.EndTurn();
+  return false;
+}
+
 absl::Status Engine::FinishTransfers(Deadline deadline) {
   const std::vector<std::shared_ptr<Transfer>> pending =
       messages_->PrepareToLeave(/*soon=*/deadline != Deadline::Never());

@@ -63,6 +63,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // GroupContext::Abort, which also lets calls that are queued behind a reservation end.
   void Abort(const absl::Status& cause);
 
+  // The first step of Shutdown. Says whether the rest would have to wait for a peer.
+  bool CancelReceivesAndLookForWork();
+
   // Lets pending work end until `deadline`, cancels the rest, and leaves the group.
   void Shutdown(Deadline deadline);
 

@@ -166,7 +166,7 @@ absl::StatusOr<std::unique_ptr<ProcessGroup>> ProcessGroup::Shrink(absl::Span<co
     ranks.push_back(static_cast<int>(found - members.begin()));
   }
   SHOAL_ASSIGN_OR_RETURN(Shrinker::Successor successor, shrinker_->Shrink(ranks, {}));
-  Shutdown();
+  Shutdown(Duration::zero());  // Pending work may need an excluded rank.
   return std::move(successor.group);
 }
 

@@ -117,10 +117,11 @@ class ProcessGroup {
                                     BarrierMonitor monitor);
 
   // Forms the group's one successor, without the `excluded` ranks and without any that have died
-  // or left, and then shuts this group down. It needs no store, and the group may have failed.
-  // Every other rank must call it, within the timeout. A rank that another has excluded gets an
-  // error. After a timeout it may be called again, to exclude the late ranks too.
-  // `excluded` holds global ranks, as a Failure does, and survivors keep theirs and their order.
+  // or left, and then shuts this group down, which fails any pending work. It needs no store, and
+  // the group may have failed. Every other rank must call it, within the timeout. A rank that
+  // another has excluded gets an error. After a timeout it may be called again, to exclude the late
+  // ranks too. `excluded` holds global ranks, as a Failure does, and survivors keep theirs and
+  // their order.
   absl::StatusOr<std::unique_ptr<ProcessGroup>> Shrink(absl::Span<const int> excluded);
 
   // For Shoal's own adapters: adds the position that a collective issued now would get.

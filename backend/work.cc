@@ -39,8 +39,10 @@ Work Work::Finished(absl::Status status) {
   return {{}, std::move(completion), nullptr};
 }
 
+bool Work::seen_done() const { return completion_->done() || stamp_.inherited(); }
+
 bool Work::done() const {
-  if (completion_->done() || stamp_.inherited()) return true;
+  if (seen_done()) return true;
   const std::shared_ptr<Engine> engine = transfer_ != nullptr ? engine_.lock() : nullptr;
   if (engine) engine->Hurry(*transfer_);
   return completion_->done();

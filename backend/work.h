@@ -25,6 +25,9 @@ class Work {
 
   bool done() const;
 
+  // The same, but it only looks: it neither moves a message on, nor says that one is needed.
+  bool seen_done() const;
+
   // Waits until done, for which the group's timeout applies, and returns the outcome.
   absl::Status Wait() const;
 

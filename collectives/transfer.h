@@ -51,6 +51,7 @@ class Transfer : public Completion {
   // The matcher sets the id, and replaces kAnySource with the sender before this is done.
   int peer;
   uint64_t id = 0;
+  mutable bool needed = false;     // Somebody has waited for it, or asked whether it is done.
   record::Entry* entry = nullptr;  // In the call record, if it has one. Valid until it is done.
 
  private:

@@ -50,6 +50,7 @@ shoal_torch_library(
         "//backend:process_group",
         "//base:failure",
         "//base:fork",
+        "//base:interrupt",
         "//base:status",
         "//base:token",
         "//collectives:signature",

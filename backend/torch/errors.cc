@@ -62,10 +62,11 @@ bool SignalHandlerRaised() {
   return true;
 }
 
+constinit std::atomic<bool> ends_without_finalizing{false};
+
 void ParkIfPythonHasGone() {
-  while (Py_IsInitialized() == 0 && !OnMainThread() && (InCallback() || !OnBackgroundThread())) {
-    pause();
-  }
+  const bool gone = Py_IsInitialized() == 0 || ends_without_finalizing.load();
+  while (gone && !OnMainThread() && (InCallback() || !OnBackgroundThread())) pause();
 }
 
 // The bytes in the first character of `text`, or 0 if that is not valid UTF-8. The portable wheel
@@ -131,6 +132,8 @@ void InstallInterruptCheck() {
 }
 
 void LimitWaitsOfCallbacks(Duration limit) { callback_wait_limit = limit; }
+
+void ParkThreadsThatGetErrors() { ends_without_finalizing = true; }
 
 void RestartWaitLimit() {
   if (callback_wait_limit.load(std::memory_order_relaxed) != kForever) last_check = {};

@@ -28,6 +28,10 @@ void RestartWaitLimit();
 // thread (a daemon that is returning from a collective) sleeps until the process ends.
 void ParkThreadsThatOutlivePython();
 
+// For a process that will end by `os._exit`. After this call, a daemon thread whose call fails
+// sleeps until then, as it would if Python had been finalized.
+void ParkThreadsThatGetErrors();
+
 // For a wait that returns no status.
 void RethrowInterrupt();
 

@@ -75,6 +75,7 @@ void LeaveAtExit(const std::shared_ptr<ProcessGroup>& group) {
 
 void FinishAtExit() {
   FinishCallbacks();
+  ParkThreadsThatGetErrors();
   LeaveAllGroups();
 }
 

@@ -64,6 +64,13 @@ std::vector<at::Tensor> CopyOverlappingInputs(at::TensorList inputs, at::TensorL
   return copies;
 }
 
+std::vector<at::Tensor> CopyInputs(at::TensorList inputs) {
+  const OutsideAutograd guard;
+  std::vector<at::Tensor> copies = Snapshot(inputs);
+  for (at::Tensor& input : copies) input = input.clone(at::MemoryFormat::Contiguous);
+  return copies;
+}
+
 absl::Status AllReduceSeveral(Operands& operands, at::TensorList tensors, Reduction reduction) {
   const OutsideAutograd guard;
   if (!Alike(operands, tensors)) return operands.Run(Barrier());

@@ -18,6 +18,9 @@ namespace shoal::torch_adapter {
 std::vector<at::Tensor> CopyOverlappingInputs(at::TensorList inputs, at::TensorList outputs,
                                               bool fill);
 
+// Gloo copies the inputs of a reduce_scatter before it returns, so programs reuse them at once.
+std::vector<at::Tensor> CopyInputs(at::TensorList inputs);
+
 // Calls in which each rank passes several tensors of one size, as if each were a rank's.
 absl::Status AllReduceSeveral(Operands& operands, at::TensorList tensors, Reduction reduction);
 absl::Status BroadcastSeveral(Operands& operands, at::TensorList tensors, int root,

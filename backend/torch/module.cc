@@ -129,6 +129,7 @@ void BindBackend(py::module_& module) {
       .def_property_readonly("reconfigurable", &TorchBackend::reconfigurable)
       .def_property_readonly("store", &TorchBackend::store)
       .def("share_failure", &TorchBackend::ShareFailure, ReleasesGil())
+      .def("fail_pending_work", &TorchBackend::FailPendingWork, ReleasesGil())
       .def("_set_default_timeout", &TorchBackend::setTimeout, py::arg("timeout"), ReleasesGil())
       .def("set_description", &TorchBackend::SetDescription, ReleasesGil())
       .def("get_error", &TorchBackend::getError, ReleasesGil())

@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -103,7 +104,11 @@ class OrderedFuture final : public PythonFutureWrapper, public HidesSharedFromTh
         future.Attach(self, callback, [&](PythonFutureWrapper& to, py::function function) {
           derived = to.then(std::move(function))->fut;
         });
-    return Make(std::move(derived), future.source_, std::move(dependencies));
+    auto made = Make(std::move(derived), future.source_, std::move(dependencies));
+    if (InBackwardPass() && !made->source_->is_message && FindCaller() == Caller::kDdpHook) {
+      AtEndOfBackwardPass([made] { made->RaiseFailureOfGroup(); });
+    }
+    return made;
   }
 
   static void AddDoneCallback(const py::object& self, const py::function& callback) {
@@ -115,23 +120,38 @@ class OrderedFuture final : public PythonFutureWrapper, public HidesSharedFromTh
 
   // This must not hold it.
   py::object Wait() {
-    if (!fut->completed()) {
-      source_->WaitForCall();
-      TORCH_CHECK(fut->completed() || !source_->CallbacksHaveNoThread(),
-                  "shoal: this future's callback can't run in a forked child or after the exit");
-      for (const CallbackQueue::Handle& entry : dependencies_.callbacks)
-        CallbackQueue::Adopt(entry);
-      const auto completed = std::make_shared<Completion>();
-      fut->addCallback([completed](c10::ivalue::Future&) { completed->Finish(absl::OkStatus()); });
-      // A callback that was attached in C++ may hold that one up.
-      while (!fut->completed()) {
-        if (!completed->Await(Deadline::After(kWatchInterval)).ok()) RethrowInterrupt();
-      }
-    }
+    consumed_.store(true);
+    AwaitCompletion();
     return wait();
   }
 
  private:
+  void AwaitCompletion() {
+    if (fut->completed()) return;
+    source_->WaitForCall();
+    TORCH_CHECK(fut->completed() || !source_->CallbacksHaveNoThread(),
+                "shoal: this future's callback can't run in a forked child or after the exit");
+    for (const CallbackQueue::Handle& entry : dependencies_.callbacks) CallbackQueue::Adopt(entry);
+    const auto completed = std::make_shared<Completion>();
+    fut->addCallback([completed](c10::ivalue::Future&) { completed->Finish(absl::OkStatus()); });
+    // A callback that was attached in C++ may hold that one up.
+    while (!fut->completed()) {
+      if (!completed->Await(Deadline::After(kWatchInterval)).ok()) RethrowInterrupt();
+    }
+  }
+
+  // An error that passes through a hook's callback loses its type, and with it the ranks that a
+  // program needs to shrink the group. A hook may also handle the error, and nothing is raised
+  // then.
+  void RaiseFailureOfGroup() {
+    if (consumed_.load()) return;
+    AwaitCompletion();
+    const std::shared_ptr<ProcessGroup> group = source_->origin->group.lock();
+    if (!group || !fut->hasError()) return;
+    if (const absl::Status failure = group->failure(); Failure::Of(failure))
+      RaiseIfGroupError(failure);
+  }
+
   OrderedFuture(FuturePtr future, std::shared_ptr<FutureSource> source, Dependencies dependencies)
       : PythonFutureWrapper(std::move(future)),
         source_(std::move(source)),
@@ -141,6 +161,7 @@ class OrderedFuture final : public PythonFutureWrapper, public HidesSharedFromTh
   // completed when its turn has come. Returns what the callback's result then depends on.
   Dependencies Attach(const py::object& self, const py::function& callback,
                       absl::FunctionRef<void(PythonFutureWrapper&, py::function)> attach) {
+    consumed_.store(true);
     // Torch would pass the callback another object than the one that it was attached to.
     const auto deferred = std::make_shared<bool>(false);
     py::function function = py::cpp_function([self, callback, deferred](py::handle) {
@@ -195,6 +216,7 @@ class OrderedFuture final : public PythonFutureWrapper, public HidesSharedFromTh
 
   const std::shared_ptr<FutureSource> source_;
   const Dependencies dependencies_;
+  std::atomic<bool> consumed_{false};  // The program has waited for it, or attached a callback.
 };
 
 std::shared_ptr<OrderedFuture> GetFuture(c10::intrusive_ptr<HostWork> work) {

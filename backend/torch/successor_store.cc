@@ -112,6 +112,14 @@ class LazyTcpStore final : public c10d::Store {
   StorePtr client_;
 };
 
+// Torch clones a shrunk group's store, which a store that is written in Python may not support.
+class SharedWhenCloned final : public c10d::PrefixStore {
+ public:
+  using PrefixStore::PrefixStore;
+
+  StorePtr clone() override { return c10::make_intrusive<SharedWhenCloned>(prefix_, store_); }
+};
+
 StorePtr WithoutPrefixes(StorePtr store) {
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : std::move(store);
@@ -152,12 +160,13 @@ absl::StatusOr<std::string> SuccessorStore::Announce(const std::string& host) {
 }
 
 StorePtr SuccessorStore::Open(const std::string& announcement, const Token& run) const {
-  StorePtr store = old_store_;
+  const std::string prefix = "shoal/" + run.ToHex();
   std::string host;
-  if (uint16_t port = 0; Decode(announcement, host, port)) {
-    store = c10::make_intrusive<LazyTcpStore>(host, port, old_store_->getTimeout(), server_);
-  }
-  return c10::make_intrusive<c10d::PrefixStore>("shoal/" + run.ToHex(), std::move(store));
+  uint16_t port = 0;
+  if (!Decode(announcement, host, port))
+    return c10::make_intrusive<SharedWhenCloned>(prefix, old_store_);
+  return c10::make_intrusive<c10d::PrefixStore>(
+      prefix, c10::make_intrusive<LazyTcpStore>(host, port, old_store_->getTimeout(), server_));
 }
 
 }  // namespace shoal::torch_adapter

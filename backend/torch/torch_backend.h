@@ -125,6 +125,10 @@ class TorchBackend final : public c10d::Backend {
   void ShareFailure(const std::vector<TorchBackend*>& others, const std::vector<int>& excluded,
                     int flags);
 
+  // For a group that torch destroys after a shrink, which must not wait for the `excluded` global
+  // ranks. It does nothing if none of them is a member.
+  void FailPendingWork(const std::vector<int>& excluded);
+
 #if SHOAL_TORCH_FROM_2_14
   // As with torch's own backends, no other thread may use this one during `reconfigure`.
   bool supportsReconfigure() const override { return !shrunk_; }
@@ -245,6 +249,8 @@ class TorchBackend final : public c10d::Backend {
 
   // Torch's sequence number counts calls as they are issued, messages too. Returns it.
   uint64_t CountCall();
+  void AwaitCallbacksOfCollectives();
+  void AwaitCurrentStream(Operation operation);
 
   // Adds `work` to the coalesced calls, if any are being collected.
   WorkPtr Track(WorkPtr work);

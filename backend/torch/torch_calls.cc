@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "backend/engine.h"
 #include "backend/torch/callback_order.h"
 #include "backend/torch/cuda_streams.h"
@@ -16,6 +17,7 @@
 #include "backend/torch/sparse.h"
 #include "backend/torch/timeouts.h"
 #include "backend/torch/torch_backend.h"
+#include "base/interrupt.h"
 #include "base/status.h"
 #include "stream/stream.h"
 
@@ -154,7 +156,10 @@ WorkPtr TorchBackend::Issue(Operation operation, OpType type, const CallOptions&
     return TorchWork::Start(origin_, type, nullptr, {.result = outputs.vec()},
                             [](const HeldTensors&) { return Work::Finished(absl::OkStatus()); });
   }
-  GpuCalls::Call call = {type, operation, device, inputs, outputs};
+  const bool copies = as_gloo_ && options.asyncOp && operation == Operation::kReduceScatter;
+  if (copies) AwaitCurrentStream(operation);
+  const Tensors copied = copies ? CopyInputs(inputs) : Tensors();
+  GpuCalls::Call call = {type, operation, device, copies ? copied : inputs, outputs};
   call.asynchronous = options.asyncOp;
   call.rows = rows;
   if constexpr (requires { options.rootRank; }) call.root = RootOf(options.rootRank);
@@ -396,15 +401,35 @@ WorkPtr TorchBackend::alltoall_base(at::Tensor& output, at::Tensor& input,
       [&](Backend& nccl) {
         return nccl.alltoall_base(output, input, output_rows, input_rows, options);
       },
-      [input_rows, output_rows](Operands& o, TensorList in, TensorList out) {
+      [input_rows, output_rows, as_gloo = as_gloo_](Operands& o, TensorList in, TensorList out) {
+        if (as_gloo && input_rows.empty() && output_rows.empty()) {  // Gloo ignores the shapes.
+          return o.Run(AllToAll(o.Use(in[0], kRead), o.Use(out[0], kWrite)));
+        }
         return o.Run(
             AllToAll(o.UseRows(in[0], input_rows, kRead), o.UseRows(out[0], output_rows, kWrite)));
       },
       {input_rows, output_rows});
 }
 
+void TorchBackend::AwaitCallbacksOfCollectives() {
+  // A callback or a signal handler could be holding up what it would wait for.
+  if (InCallback() || InInterruptCheck() || stamp_.inherited()) return;
+  absl::Cleanup interrupted = [&] { group_->engine().Abort(absl::CancelledError("interrupted")); };
+  origin_->of_collectives->Wait(Deadline::Never());
+  std::move(interrupted).Cancel();
+}
+
+// The group waits for it too, but only after the caller has copied a tensor.
+void TorchBackend::AwaitCurrentStream(Operation operation) {
+  const std::optional<Event> earlier = stamp_.inherited() ? std::nullopt : PendingWork();
+  if (!earlier) return;
+  ThrowIfGroupError(
+      Annotate(NameOf(operation), group_->engine().AwaitEvent(*earlier, group_->timeout())));
+}
+
 // The host's comes first, since it can name a rank that is dead or late.
 WorkPtr TorchBackend::barrier(const c10d::BarrierOptions& options) {
+  if (as_gloo_ && !options.asyncOp) AwaitCallbacksOfCollectives();
   WorkPtr on_host;
   const auto meet = [&](const Event& earlier) {
     on_host = Issue(
@@ -442,13 +467,7 @@ WorkPtr TorchBackend::Post(OpType type, Tensors& tensors, int peer, int tag) {
     if (type == OpType::RECVANYSOURCE) refuse("a CUDA tensor needs a source");
     if (std::optional<WorkPtr> issued = gpu_->Post(call, tag)) return *issued;
   }
-  // The group waits too, but only after the copy has been made.
-  if (tensors[0].layout() == at::kStrided && NeedsCopy(tensors[0]) && !stamp_.inherited()) {
-    if (const std::optional<Event> earlier = PendingWork()) {
-      ThrowIfGroupError(
-          Annotate(NameOf(operation), group_->engine().AwaitEvent(*earlier, group_->timeout())));
-    }
-  }
+  if (tensors[0].layout() == at::kStrided && NeedsCopy(tensors[0])) AwaitCurrentStream(operation);
   // What a shorter message leaves of the buffer keeps its values.
   const Access access = sending ? kRead : as_gloo_ ? kReadWrite : kWrite;
   absl::StatusOr<DenseTensor> message = DenseTensor::Of(tensors[0], access, device);

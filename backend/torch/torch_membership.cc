@@ -68,6 +68,18 @@ void TorchBackend::ShareFailure(const std::vector<TorchBackend*>& others,
   }
 }
 
+void TorchBackend::FailPendingWork(const std::vector<int>& excluded) {
+  if (stamp_.inherited()) return;
+  const std::vector<int> members = group_->global_ranks();
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(members); ++rank) {
+    if (std::ranges::count(excluded, members[rank]) > 0) ranks.push_back(rank);
+  }
+  if (ranks.empty() || !group_->engine().CancelReceivesAndLookForWork()) return;
+  gpu_->Abort();
+  group_->context().Fail(ExclusionOf(group_->context().names(), ranks)).IgnoreError();
+}
+
 c10::intrusive_ptr<c10d::Backend> TorchBackend::shrink(const std::vector<int64_t>& ranks, int flags,
                                                        const c10::intrusive_ptr<Options>& options) {
   SuccessorStore next_store(store());
@@ -94,6 +106,7 @@ c10::intrusive_ptr<c10d::Backend> TorchBackend::shrink(const std::vector<int64_t
   std::shared_ptr<ProcessGroup> group = std::move(successor->group);
   LeaveAtExit(group);
   if (group->size() + std::ssize(excluded) < context.size()) gpu_->Abort();
+  FailPendingWork(context.names().Global(excluded));
   if (!whole_job) {
     const std::vector<int> global_ranks = group->global_ranks();
     own_options->global_ranks_in_group.assign(global_ranks.begin(), global_ranks.end());

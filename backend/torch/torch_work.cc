@@ -14,10 +14,16 @@
 
 namespace shoal::torch_adapter {
 
-void AttachedCallbacks::Add(std::shared_ptr<Completion> returned) {
+void AttachedCallbacks::Add(const std::shared_ptr<Completion>& returned) {
+  if (wider_) wider_->Add(returned);
   const std::lock_guard lock(mutex_);
   std::erase_if(callbacks_, [](const auto& other) { return other->done(); });
-  callbacks_.push_back(std::move(returned));
+  callbacks_.push_back(returned);
+}
+
+bool AttachedCallbacks::HaveReturned() {
+  const std::lock_guard lock(mutex_);
+  return std::ranges::all_of(callbacks_, &Completion::done);
 }
 
 void AttachedCallbacks::Wait(Deadline deadline) {
@@ -31,7 +37,10 @@ void AttachedCallbacks::Wait(Deadline deadline) {
 
 HostWork::HostWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type, const char* title,
                    const std::optional<std::vector<at::Tensor>>& inputs)
-    : Work(origin->rank, type, title, inputs), origin_(std::move(origin)) {}
+    : Work(origin->rank, type, title, inputs),
+      origin_(std::move(origin)),
+      callbacks_(
+          std::make_shared<AttachedCallbacks>(is_message() ? nullptr : origin_->of_collectives)) {}
 
 bool HostWork::is_message() const { return c10d::isP2POp(retrieveOpType()); }
 
@@ -65,10 +74,26 @@ TorchWork::TorchWork(std::shared_ptr<const WorkOrigin> origin, c10d::OpType type
       call_(StartedCall::Start(std::move(tensors), type == c10d::OpType::SEND, start)) {}
 
 TorchWork::~TorchWork() {
-  if (!work_.done()) work_.ReleaseWhenDone([call = call_] {});
+  if (!IsDoneUnasked()) work_.ReleaseWhenDone([call = call_] {});
 }
 
+// For when the program has not asked, and so may not need a receive's message.
+bool TorchWork::IsDoneUnasked() const { return call_->is_send ? work_.done() : work_.seen_done(); }
+
+// As on Gloo, it says whether `wait` would return at once.
 bool TorchWork::isCompleted() {
+  if (!CallHasEnded()) return false;
+  if (!MustCompleteFutureHere()) return callbacks()->HaveReturned();
+  CompleteFuture();
+  return true;
+}
+
+// The thread that would complete the future may be this one, or may be gone.
+bool HostWork::MustCompleteFutureHere() const {
+  return InCallback() || origin()->stamp.inherited() || CallbacksStopped();
+}
+
+bool TorchWork::CallHasEnded() {
   if (!work_.done()) return false;
   Settle();
   CompleteResult();
@@ -85,7 +110,7 @@ int TorchWork::sourceRank() const {
 }
 
 std::vector<at::Tensor> TorchWork::result() {
-  TORCH_CHECK(isCompleted(), "shoal: the work is not complete. Call wait() before result()");
+  TORCH_CHECK(CallHasEnded(), "shoal: the work is not complete. Call wait() before result()");
   ThrowIfGroupError(work_.Wait());
   return call_->tensors.result;
 }
@@ -94,7 +119,7 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
   const std::optional<Duration> limit = TimeoutIfSet(timeout);
   const Deadline deadline = limit ? Deadline::After(*limit) : Deadline::Never();
   const absl::Status status = work_.Wait(limit.value_or(kForever));
-  if (isCompleted()) {
+  if (CallHasEnded()) {
     WaitForCall();
     synchronize();
     WaitForCallbacks(deadline);
@@ -105,8 +130,7 @@ bool TorchWork::wait(std::chrono::milliseconds timeout) {
 
 void TorchWork::WaitForCall() {
   const bool ok = work_.Wait().ok();
-  // The thread that would complete the future may be this one, or may be gone.
-  if (InCallback() || origin()->stamp.inherited() || CallbacksStopped()) CompleteFuture();
+  if (MustCompleteFutureHere()) CompleteFuture();
   if (!ok) RethrowInterrupt();
 }
 
@@ -144,10 +168,10 @@ FuturePtr TorchWork::getFutureResult() {
     if (result_) return result_;
     result_ = c10::make_intrusive<c10::ivalue::Future>(c10::AnyEnumType::get());
   }
-  if (work_.done()) {
-    isCompleted();
+  if (IsDoneUnasked()) {
+    CallHasEnded();
   } else if (!is_message()) {
-    work_.ReleaseWhenDone([self = Self()] { self->isCompleted(); });
+    work_.ReleaseWhenDone([self = Self()] { self->CallHasEnded(); });
   }
   return result_;
 }
@@ -199,7 +223,8 @@ JoinedWork::JoinedWork(std::shared_ptr<const WorkOrigin> origin, std::vector<Wor
     : HostWork(std::move(origin), c10d::OpType::COALESCED), works_(std::move(works)) {}
 
 bool JoinedWork::isCompleted() {
-  return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); });
+  return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); }) &&
+         (MustCompleteFutureHere() || callbacks()->HaveReturned());
 }
 
 std::exception_ptr JoinedWork::exception() const {

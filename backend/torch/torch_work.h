@@ -20,6 +20,23 @@ namespace shoal::torch_adapter {
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
 
+// The callbacks of one Work's futures, which `Work.wait` waits for as it does on Gloo. Thread-safe.
+class AttachedCallbacks {
+ public:
+  // What is added is added to `wider` too, if there is one.
+  explicit AttachedCallbacks(std::shared_ptr<AttachedCallbacks> wider = nullptr)
+      : wider_(std::move(wider)) {}
+
+  void Add(const std::shared_ptr<Completion>& returned);
+  bool HaveReturned();
+  void Wait(Deadline deadline);
+
+ private:
+  const std::shared_ptr<AttachedCallbacks> wider_;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Completion>> callbacks_;
+};
+
 // What the Works of one backend share. They may outlive it.
 struct WorkOrigin {
   int rank;
@@ -28,17 +45,8 @@ struct WorkOrigin {
   // one, so that a callback may wait for a later future.
   CallbackQueue python_callbacks;
   ProcessStamp stamp;
-};
-
-// The callbacks of one Work's futures, which `Work.wait` waits for as it does on Gloo. Thread-safe.
-class AttachedCallbacks {
- public:
-  void Add(std::shared_ptr<Completion> returned);
-  void Wait(Deadline deadline);
-
- private:
-  std::mutex mutex_;
-  std::vector<std::shared_ptr<Completion>> callbacks_;
+  // Those of all its collectives, for which Gloo's barrier waits.
+  std::shared_ptr<AttachedCallbacks> of_collectives = std::make_shared<AttachedCallbacks>();
 };
 
 // A Work that Shoal carries out on the host. Thread-safe.
@@ -60,10 +68,11 @@ class HostWork : public c10d::Work {
            const std::optional<std::vector<at::Tensor>>& inputs = std::nullopt);
 
   void WaitForCallbacks(Deadline deadline);
+  bool MustCompleteFutureHere() const;
 
  private:
   const std::shared_ptr<const WorkOrigin> origin_;
-  const std::shared_ptr<AttachedCallbacks> callbacks_ = std::make_shared<AttachedCallbacks>();
+  const std::shared_ptr<AttachedCallbacks> callbacks_;
 };
 
 // One collective, send or receive. No thread but the caller's is involved unless one is needed: for
@@ -99,6 +108,8 @@ class TorchWork final : public HostWork {
 
  private:
   c10::intrusive_ptr<TorchWork> Self();
+  bool CallHasEnded();
+  bool IsDoneUnasked() const;
   void Settle();
   void CompleteResult();
   void CompleteFuture();

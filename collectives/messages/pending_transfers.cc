@@ -12,6 +12,7 @@
 namespace shoal {
 
 void MessageMatcher::NoteAwaited(const Transfer& transfer) {
+  transfer.needed = true;
   if (transfer.operation != Operation::kSend || transfer.done()) return;
   probe_due_ |= peers_[transfer.peer].awaited.insert(transfer.id).second;
 }
@@ -76,7 +77,13 @@ absl::Status MessageMatcher::CheckPeers() {
     // For kAnySource, a rank that has left in good order matters only if no other is left to send.
     const auto from_any = [](const Transfer* transfer) { return transfer->peer == kAnySource; };
     const bool last = presence == Presence::kLeft && ++left == context_.size() - 1;
-    if (peers_[rank].pending > 0 || (any_source_ > 0 && presence == Presence::kDead) ||
+    // Nor does it matter to a receive that is only standing by, as for a signal to stop.
+    const auto stands_by = [&](const auto& entry) {
+      return presence == Presence::kLeft && entry.first.source == rank && !entry.second->needed;
+    };
+    const size_t pending = peers_[rank].pending;
+    if ((pending > 0 && std::cmp_greater(pending, std::ranges::count_if(posted_, stands_by))) ||
+        (any_source_ > 0 && presence == Presence::kDead) ||
         (last && std::ranges::any_of(stalled_, from_any))) {
       return context_.CheckPresence(rank);
     }

@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "base/wire.h"
 #include "collectives/group/group_segment.h"
+#include "collectives/group/long_wait.h"
 #include "collectives/signature.h"
 #include "rendezvous/rank_names.h"
 
@@ -150,12 +151,16 @@ absl::StatusOr<bool> SurvivorAgreement::Await(absl::FunctionRef<std::vector<int>
                                               absl::string_view what, absl::string_view advice) {
   const View before = view_;
   const Duration timeout = context_.timeout();
+  const Clock::time_point began = Clock::now();
+  bool warned = false;
   std::vector<int> late;
   const auto poll = [&]() -> absl::StatusOr<bool> {
     SHOAL_RETURN_IF_ERROR(Observe());
     if (committed_ || view_ != before) return true;
     late = awaited();
-    return late.empty();
+    if (late.empty()) return true;
+    warned = warned || WarnOfWait(context_, "a shrink", late, Clock::now() - began);
+    return false;
   };
   SHOAL_ASSIGN_OR_RETURN(const bool in_time, PollUntil(Deadline::After(timeout), poll));
   if (!in_time) return TimeoutError(context_.names(), late, timeout, what, "", advice);

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from shoal import _compatibility, _nccl, _shrink
+from shoal import _compatibility, _exit, _nccl, _shrink
 from shoal._extension import _C
 
 NAME = "shoal"
@@ -68,6 +68,7 @@ def _create(group: _DistributedBackendOptions, options: object) -> _C.Backend:
         _nccl.copy_options(options) if _nccl.is_options(options) else None,
         getattr(group, "enable_reconfigure", False),
     )
+    _exit.leave_when_child_returns()
     # Before 2.14, torch does not tell a plug-in what the ranks outside the group have split.
     parent = getattr(group, "split_from", None) or sys._getframe(1).f_locals.get("split_from")
     # A name that is no number means `use_local_synchronization`: those ranks have done nothing.

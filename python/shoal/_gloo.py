@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shoal import _exit
 from shoal._extension import _C
 
 _announced = False
@@ -46,6 +47,7 @@ def stand_in(
         if one_machine_only and getattr(error, "kind", None) != "timeout":
             return None
         raise
+    _exit.leave_when_child_returns()
     _announce(rank)
     return backend
 

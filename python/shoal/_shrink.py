@@ -74,7 +74,10 @@ class _DefaultBackend:
             if (backend := backend_of(group, device))
         ]
         self._backend.share_failure(everyone, excluded, flags)
-        return self._backend.shrink(excluded, flags, options)
+        successor = self._backend.shrink(excluded, flags, options)
+        for backend in everyone:
+            backend.fail_pending_work(excluded)
+        return successor
 
 
 def _replace(info: dict[str, Any], backend: _C.Backend, finish: Any) -> Any:
@@ -83,6 +86,8 @@ def _replace(info: dict[str, Any], backend: _C.Backend, finish: Any) -> Any:
     devices = old._device_types
     kind = getattr(dist.ProcessGroup.BackendType, old._get_backend_name().upper())
     world.pg_map[old] = (world.pg_map[old][0], backend.store)
+    recorders = getattr(world, "pg_flight_recorder_hooks", {})
+    config = dist.BackendConfig(world.pg_backend_config[old]) if old in recorders else None
     new = finish()
 
     ranks = backend.options.global_ranks_in_group or range(backend.size())
@@ -92,4 +97,6 @@ def _replace(info: dict[str, Any], backend: _C.Backend, finish: Any) -> Any:
     new._set_default_backend(kind)
     if _nccl.CUDA in devices and not backend.stands_in_for_gloo:
         backend.serve_cuda()
+    if config and new not in recorders:
+        _c10d._maybe_attach_flight_recorder(new, config, list(ranks))
     return new

@@ -184,6 +184,58 @@ def one_rank_recovers_from_a_bad_argument(rank, store):
 
 
 @program
+def input_of_reduce_scatter_is_reused_at_once(rank, store):
+    whole, part = torch.arange(6.0) + rank, torch.zeros(2)
+    if rank > 0:
+        store.wait(["reused"])
+    work = dist.reduce_scatter_tensor(part, whole, async_op=True)
+    whole.zero_()
+    store.set("reused", "")
+    work.wait()
+    return part
+
+
+@program
+def all_to_all_ignores_shapes(rank, store):
+    given = torch.arange(6.0).add(10 * rank).view(1, 6)
+    dist.all_to_all_single(taken := torch.empty_like(given), given)
+    return taken
+
+
+@program
+def callbacks_have_run(rank, store):
+    def start(name):
+        if rank > 0:
+            store.wait([name])
+        work = dist.all_reduce(x := of(1.0), async_op=True)
+        if rank == 0:  # Its call is still pending, so the callback runs on another thread.
+            work.get_future().then(lambda _: (time.sleep(0.2), x.neg_()))
+            store.set(name, "")
+        return work, x
+
+    _, before_barrier = start("barrier")
+    dist.barrier()
+    seen = before_barrier.item()
+    work, polled = start("poll")
+    while not work.is_completed():
+        time.sleep(0.001)
+    return seen, polled.item()
+
+
+@program
+def receive_stands_by_for_a_rank_that_leaves(rank, store):
+    group = dist.new_group()
+    standing = dist.irecv(torch.zeros(1), 0, group, tag=9) if rank > 0 else None
+    dist.barrier()
+    if rank == 0:
+        return dist.destroy_process_group(group)
+    time.sleep(0.3)  # For a backend to notice that rank 0 has left.
+    message = of(float(rank))
+    dist.send(message, 2, group) if rank == 1 else dist.recv(message, 1, group)
+    return message, standing is not None
+
+
+@program
 def profile(rank, store):
     with torch.autograd.profiler.profile() as profiler:
         dist.all_reduce(of(1.0))

@@ -68,6 +68,16 @@ def test_a_call_is_active_until_it_has_ended():
     run_ranks(2, body)
 
 
+def test_a_shrunk_group_is_recorded():
+    def body(rank):
+        if rank < 2:
+            dist.shrink_group([2])
+            dist.all_reduce(torch.ones(77))
+            assert [[77]] in [entry["input_sizes"] for entry in entries()]
+
+    run_ranks(3, body)
+
+
 def test_size_0_turns_it_off(tmp_path):
     def body(_):
         os.environ["TORCH_FR_BUFFER_SIZE"] = "0"

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import run_processes, run_ranks
+from stores import FolderStore
 from torch.distributed.device_mesh import init_device_mesh
 
 import shoal
@@ -26,30 +27,6 @@ def sum_of_ranks(group=None):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
-
-
-class FolderStore(dist.Store):
-    """All that Gloo needs of a store, and no more."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
-
-    def _path(self, key):
-        return self.folder / key.replace("/", "_")
-
-    def set(self, key, value):
-        draft = self.folder / str(os.getpid())
-        draft.write_bytes(value)
-        draft.rename(self._path(key))
-
-    def get(self, key):
-        return self._path(key).read_bytes()
-
-    def wait(self, keys, timeout):
-        time.sleep(timeout.total_seconds())
-        if not all(self._path(key).exists() for key in keys):
-            raise TimeoutError(keys)
 
 
 @pytest.mark.parametrize("way", ["file", "tcp", "env", "torch store", "python store", "by device"])

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import pickle
 import resource
 import socket
@@ -360,3 +361,42 @@ def test_unwaited_send_can_be_received_after_its_sender_has_gone(context, tmp_pa
     join(start(context, send_without_waiting, path))
     gone.set()
     join(receiver)
+
+
+def report_to_rank_0(path, rank, turn):
+    join_group(path, rank, 3)
+    if rank > 0:
+        assert rank == 1 or turn.wait(PATIENCE)
+        return dist.send(torch.tensor([rank]), 0)
+    assert [dist.recv(torch.tensor([0])) for _ in range(2)] == [1, 2]
+
+
+def test_child_of_standard_multiprocessing_that_returns_has_not_died(tmp_path):
+    turn = standard_fork.Event()
+    server, first, second = [
+        start(standard_fork, report_to_rank_0, str(tmp_path / "store"), rank, turn)
+        for rank in range(3)
+    ]
+    join(first)
+    time.sleep(0.3)  # For rank 0 to notice.
+    turn.set()
+    join(second)
+    join(server)
+
+
+def return_while_a_daemon_receives(path, errors):
+    threading.excepthook = lambda failure: errors.put(str(failure.exc_value))
+    join_group(path, 1, 2)
+    work = dist.irecv(torch.zeros(1), 0)
+    threading.Thread(target=work.wait, daemon=True).start()
+    real_exit = os._exit  # The thread gets time to report an error, if it has one.
+    os._exit = lambda code: (time.sleep(0.3), real_exit(code))
+
+
+def test_daemon_thread_of_a_forked_child_gets_no_error_at_the_exit(tmp_path):
+    path, errors, done = str(tmp_path / "store"), standard_fork.SimpleQueue(), standard_fork.Event()
+    peer = start(standard_fork, lambda: (join_group(path, 0, 2), done.wait(PATIENCE)))
+    join(start(standard_fork, return_while_a_daemon_receives, path, errors))
+    done.set()
+    join(peer)
+    assert errors.empty(), errors.get()

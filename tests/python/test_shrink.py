@@ -14,6 +14,8 @@ import torch.distributed as dist
 from faults import SCHEMES, Call, Flags, die, error_of, joiner, wait_until, when_blocked
 from hosts import Hosts
 from ranks import HANG_SECONDS, join, run_processes, run_ranks
+from stores import FolderStore
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.distributed_c10d import SHRINK_ABORT, _get_default_store
 from torch.nn.parallel import DistributedDataParallel
 
@@ -144,6 +146,84 @@ def test_a_healthy_group_shrinks(flag):
         assert gather(rank) == [0, 2]
         assert "destroyed" in error_of(lambda: old.barrier().wait())
         flags.set(rank)
+
+    run_ranks(3, body)
+
+
+@pytest.mark.parametrize("in_subgroup", [False, True], ids=["default", "subgroup"])
+@pytest.mark.parametrize("pending", ["collective", "send"])
+def test_work_that_needs_an_excluded_rank_does_not_hold_up_the_shrink(pending, in_subgroup):
+    flags = Flags()
+
+    def body(rank):
+        group = dist.new_group() if in_subgroup else None
+        if rank == 2:
+            return flags.wait(0, 1)
+        x = torch.ones(1 << 20)
+        if pending == "send":
+            work = dist.isend(x, 2, group)
+        else:
+            work = dist.all_reduce(x, group=group, async_op=True)
+        dist.shrink_group([2])
+        assert failure_of(work.wait).ranks == [2]
+        assert gather(rank) == [0, 1]
+        flags.set(rank)
+
+    run_ranks(3, body)
+
+
+def test_a_store_that_is_written_in_python_is_kept(tmp_path):
+    def body(rank):
+        store = FolderStore(tmp_path)
+        dist.init_process_group("shoal", store=store, rank=rank, world_size=3)
+        if rank < 2:
+            dist.shrink_group([2])
+            Call("all_reduce", dist.new_group()).check()
+        dist.destroy_process_group()
+
+    run_processes(3, body)
+
+
+def hook_that_handles_errors(_, bucket):
+    future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    return future.then(lambda f: f.value()[0]).then(lambda _: bucket.buffer())
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [default_hooks.fp16_compress_hook, powerSGD_hook.powerSGD_hook, hook_that_handles_errors],
+)
+def test_a_death_under_a_python_hook_keeps_its_ranks(hook):
+    def body(rank):
+        model = DistributedDataParallel(torch.nn.Linear(32, 32))
+        compresses = hook is powerSGD_hook.powerSGD_hook
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2) if compresses else None
+        model.register_comm_hook(state, hook)
+        for _ in range(3):
+            model(torch.ones(32)).sum().backward()
+        loss = model(torch.ones(32)).sum()
+        if rank == 2:
+            if compresses:  # The hook's first call ends, and one that a callback makes does not.
+                dist.all_reduce(torch.ones(32))
+            die()
+        if hook is hook_that_handles_errors:
+            return loss.backward()
+        dist.shrink_group(failure_of(loss.backward).ranks)
+        assert gather(rank) == [0, 1]
+
+    run_ranks(3, body, killed={2})
+
+
+def test_a_survivor_that_is_late_is_named_in_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_WARN_AFTER", "0.2")
+    (log := tmp_path / "log").touch()
+
+    def body(rank):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+        if rank == 1:
+            wait_until(lambda: "rank 0 has waited 200ms for rank 1 in a shrink" in log.read_text())
+        if rank < 2:
+            dist.shrink_group([2])
 
     run_ranks(3, body)
 
