@@ -1,12 +1,9 @@
 #include "collectives/signature.h"
 
 #include <cstring>
-#include <map>
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
-#include "base/failure.h"
 #include "base/status.h"
 
 namespace shoal {
@@ -40,23 +37,12 @@ absl::Status ExplainDisagreement(const Call& call, const RankNames& names,
   gather.timeout = call.timeout();
   SHOAL_RETURN_IF_ERROR(run(gather));
 
-  std::vector<std::string> descriptions;
-  std::map<std::string, int> counts;
-  for (size_t at = 0; at < all.size(); at += kLongest) {
-    ++counts[descriptions.emplace_back(&all[at], strnlen(&all[at], kLongest))];
-  }
-  // The ranks at fault are those outside a majority that made the very same call.
-  std::vector<int> odd;
+  std::vector<RankReport> reports;
   for (int rank = 0; rank < call.size(); ++rank) {
-    if (counts.size() == 1 || 2 * counts[descriptions[rank]] <= call.size()) odd.push_back(rank);
+    const char* const text = &all[rank * kLongest];
+    reports.push_back({rank, std::string(text, strnlen(text, kLongest))});
   }
-  return Failure{.kind = Failure::Kind::kDisagreement,
-                 .ranks = names.Global(odd),
-                 .text = absl::StrCat(
-                     "the ranks disagree:", names.Attribute(descriptions),
-                     "\nEvery rank must make the same calls, in the same order, with matching "
-                     "arguments")}
-      .ToStatus();
+  return Disagreement(names, "", reports, kMakeTheSameCalls).ToStatus();
 }
 
 }  // namespace shoal

@@ -1,9 +1,9 @@
 #include "rendezvous/rank_names.h"
 
-#include <algorithm>
+#include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
-#include "base/failure.h"
 
 namespace shoal {
 namespace {
@@ -45,19 +45,6 @@ std::string RankNames::List(absl::Span<const int> ranks) const {
   return list;
 }
 
-std::string RankNames::Attribute(absl::Span<const std::string> texts) const {
-  std::string lines;
-  for (auto text = texts.begin(); text != texts.end(); ++text) {
-    if (std::find(texts.begin(), text, *text) != text) continue;
-    std::vector<int> speakers;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (texts[rank] == *text) speakers.push_back(rank);
-    }
-    absl::StrAppend(&lines, "\n  ", List(speakers), ": ", *text);
-  }
-  return lines;
-}
-
 absl::Status TimeoutError(const RankNames& names, absl::Span<const int> late, Duration timeout,
                           absl::string_view what, absl::string_view who, absl::string_view advice) {
   return Failure{
@@ -66,6 +53,23 @@ absl::Status TimeoutError(const RankNames& names, absl::Span<const int> late, Du
       .text = absl::StrCat("timed out (the timeout is ", FormatDuration(timeout), ") waiting for ",
                            who.empty() ? names.List(late) : who, " to ", what, ". ", advice)}
       .ToStatus();
+}
+
+Failure Disagreement(const RankNames& names, absl::string_view subject,
+                     absl::Span<const RankReport> reports, absl::string_view advice) {
+  std::map<absl::string_view, std::vector<int>> ranks_by_text;
+  for (const auto& [rank, text] : reports) ranks_by_text[text].push_back(rank);
+  std::string lines;
+  std::set<int> odd;
+  for (const auto& [rank, text] : reports) {
+    const std::vector<int>& alike = ranks_by_text[text];
+    if (rank == alike.front()) absl::StrAppend(&lines, "\n  ", names.List(alike), ": ", text);
+    if (ranks_by_text.size() == 1 || 2 * alike.size() <= reports.size()) odd.insert(rank);
+  }
+  return {.kind = Failure::Kind::kDisagreement,
+          .ranks = names.Global(std::vector(odd.begin(), odd.end())),
+          .text = absl::StrCat("the ranks disagree", subject.empty() ? "" : " on ", subject, ":",
+                               lines, advice.empty() ? "" : "\n", advice)};
 }
 
 }  // namespace shoal

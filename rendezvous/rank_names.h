@@ -8,6 +8,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/types/span.h"
 #include "base/deadline.h"
+#include "base/failure.h"
 
 namespace shoal {
 
@@ -31,9 +32,6 @@ class RankNames {
   // "rank 1, rank 4". A long list is cut short, with a count of the rest.
   std::string List(absl::Span<const int> ranks) const;
 
-  // Who said what, a line for each different text: "\n  rank 0, rank 2: <text>".
-  std::string Attribute(absl::Span<const std::string> texts) const;
-
  private:
   std::vector<std::string> names_;
   std::vector<int> global_ranks_;
@@ -44,6 +42,21 @@ class RankNames {
 absl::Status TimeoutError(const RankNames& names, absl::Span<const int> late, Duration timeout,
                           absl::string_view what, absl::string_view who = "",
                           absl::string_view advice = "If it is only slow, raise the timeout");
+
+// What one rank did, such as "all_reduce(4 x float32, SUM)".
+struct RankReport {
+  int rank;
+  std::string text;
+};
+
+// The failure of ranks that differ in `subject`, which may be empty. It has a line for each
+// different report, and then the `advice`. The ranks at fault are those outside a majority with the
+// very same report, or all of them if the reports show no difference.
+Failure Disagreement(const RankNames& names, absl::string_view subject,
+                     absl::Span<const RankReport> reports, absl::string_view advice = "");
+
+inline constexpr absl::string_view kMakeTheSameCalls =
+    "Every rank must make the same calls, in the same order, with matching arguments";
 
 }  // namespace shoal
 

@@ -225,11 +225,8 @@ absl::Status Rendezvous::EchoOtherVersion() {
 
 absl::Status Rendezvous::CheckTerms(int rank) {
   if (identities_[rank].terms == identities_[rank_].terms) return absl::OkStatus();
-  return Failure{
-      .kind = Failure::Kind::kDisagreement,
-      .ranks = names_.Global({std::min(rank, rank_), std::max(rank, rank_)}),
-      .text = absl::StrCat("the ranks disagree:\n  ", names_[rank], ": ", identities_[rank].terms,
-                           "\n  ", names_[rank_], ": ", identities_[rank_].terms)}
+  return Disagreement(names_, "",
+                      {{rank, identities_[rank].terms}, {rank_, identities_[rank_].terms}})
       .ToStatus();
 }
 

@@ -81,18 +81,13 @@ absl::Status Agree(Engine& host, absl::Span<const Message> sends,
   for (const Work& work : works) status.Update(work.Wait());
   SHOAL_RETURN_IF_ERROR(status);
   GroupContext& group = host.context();
-  const RankNames& names = group.names();
   for (size_t i = 0; i < receives.size(); ++i) {
     const auto& sent = labels[sends.size() + i];
     if (sent == LabelOf(receives[i])) continue;
-    const int peer = receives[i].peer;
-    return group.Fail(
-        Failure{.kind = Failure::Kind::kDisagreement,
-                .ranks = names.Global({std::min(peer, group.rank()), std::max(peer, group.rank())}),
-                .text = absl::StrCat("the ranks disagree on a message: ", names[peer], " sends ",
-                                     DescribeLabel(sent), ", and ", names[group.rank()],
-                                     " expects ", DescribeLabel(LabelOf(receives[i])))}
-            .ToStatus());
+    const RankReport send = {receives[i].peer, absl::StrCat("send(", DescribeLabel(sent), ")")};
+    const RankReport receive = {group.rank(),
+                                absl::StrCat("recv(", DescribeLabel(LabelOf(receives[i])), ")")};
+    return group.Fail(Disagreement(group.names(), "a message", {send, receive}).ToStatus());
   }
   return absl::OkStatus();
 }

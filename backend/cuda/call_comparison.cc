@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "backend/cuda/call_signer.h"
@@ -11,7 +12,7 @@ namespace shoal {
 namespace {
 
 constexpr absl::string_view kLostCall =
-    "\nThe calls that differ came before these, and are no longer on record";
+    "The calls that differ came before these, and are no longer on record";
 
 std::string DescribeForwarded(const Signature& signature) {
   std::string text = Describe(signature);
@@ -20,15 +21,9 @@ std::string DescribeForwarded(const Signature& signature) {
   return text;
 }
 
-std::string DescribeSize(const Signature& message) {
-  return absl::StrCat(message.longest / SizeOf(message.dtype), " x ", NameOf(message.dtype));
-}
-
-absl::Status DisagreementError(std::vector<int> global_ranks, std::string text) {
-  return Failure{.kind = Failure::Kind::kDisagreement,
-                 .ranks = std::move(global_ranks),
-                 .text = std::move(text)}
-      .ToStatus(absl::StatusCode::kDataLoss);
+std::string DescribeMessage(absl::string_view verb, const Signature& message) {
+  return absl::StrCat(verb, "(", message.longest / SizeOf(message.dtype), " x ",
+                      NameOf(message.dtype), ")");
 }
 
 }  // namespace
@@ -72,12 +67,12 @@ void CallComparison::AddMessage(int sender, const ForwardedCall& call) {
     compared = (send.flags & kBatched) == (receive.flags & kBatched);
     if (!compared || send.hash == receive.hash) continue;
     compared = false;
-    message_verdict_.Update(DisagreementError(
-        names_.Global({std::min(sender, rank_), std::max(sender, rank_)}),
-        absl::StrCat("the ranks disagree on CUDA message ", send.number,
-                     " between them: ", names_[sender], " sends ", DescribeSize(send.signature),
-                     ", and ", names_[rank_], " expects ", DescribeSize(receive.signature),
-                     send.signature.longest == receive.signature.longest ? kLostCall : "")));
+    const Failure failure =
+        Disagreement(names_, absl::StrCat("CUDA message ", send.number, " between them"),
+                     {{sender, DescribeMessage("send", send.signature)},
+                      {rank_, DescribeMessage("recv", receive.signature)}},
+                     send.signature.longest == receive.signature.longest ? kLostCall : "");
+    message_verdict_.Update(failure.ToStatus(absl::StatusCode::kDataLoss));
   }
 }
 
@@ -90,29 +85,29 @@ absl::Status CallComparison::Verdict(Clock::time_point now) const {
 }
 
 absl::Status CallComparison::Explain(uint64_t number, const Row& row) const {
-  std::vector<std::string> descriptions(names_.size(), "has not come to this call");
-  std::map<std::string, size_t> counts;
+  std::vector<RankReport> reports;
+  std::vector<int> absent(names_.size());
+  std::iota(absent.begin(), absent.end(), 0);
   bool alike = true;
   bool alike_so_far = true;
   for (const auto& [rank, call] : row.calls) {
-    ++counts[descriptions[rank] = DescribeForwarded(call.signature)];
+    reports.push_back({rank, DescribeForwarded(call.signature)});
+    absent[rank] = -1;
     alike &= DigestOf(call.signature) == DigestOf(row.calls[0].second.signature);
     alike_so_far &= call.hash == row.calls[0].second.hash;
   }
-  // The ranks at fault are those outside a majority that made the very same call.
-  std::vector<int> odd;
-  for (const auto& [rank, call] : row.calls) {
-    if (counts.size() == 1 || 2 * counts[descriptions[rank]] <= row.calls.size())
-      odd.push_back(rank);
-  }
-  std::ranges::sort(odd);
-  const absl::string_view advice =
-      !alike ? "\nEvery rank must make the same calls, in the same order, with matching arguments"
-      : alike_so_far ? "\nThe sizes that the ranks send are not those that their peers expect"
-                     : kLostCall;
-  return DisagreementError(names_.Global(odd),
-                           absl::StrCat("the ranks disagree on CUDA collective ", number, ":",
-                                        names_.Attribute(descriptions), advice));
+  std::ranges::sort(reports, {}, &RankReport::rank);
+  std::erase(absent, -1);
+  std::string advice =
+      absent.empty() ? ""
+                     : absl::StrCat("  ", names_.List(absent), ": has not come to this call\n");
+  absl::StrAppend(&advice,
+                  !alike ? kMakeTheSameCalls
+                  : alike_so_far
+                      ? "The sizes that the ranks send are not those that their peers expect"
+                      : kLostCall);
+  return Disagreement(names_, absl::StrCat("CUDA collective ", number), reports, advice)
+      .ToStatus(absl::StatusCode::kDataLoss);
 }
 
 std::optional<CallComparison::Lag> CallComparison::FindLag() const {

@@ -176,7 +176,8 @@ bool CallWatcher::Look(bool report) {
   if (report) SendReports(*detector);
   detector.reset();
   // A launcher ends the others when one rank dies, so those that left are the less likely cause.
-  std::ranges::stable_partition(gone, [](const auto& g) { return g.second == Presence::kDead; });
+  std::ranges::sort(gone, {},
+                    [](const auto& g) { return std::pair(g.second != Presence::kDead, g.first); });
 
   const Clock::time_point now = Clock::now();
   const bool replays = (std::lock_guard(mutex_), replays_);

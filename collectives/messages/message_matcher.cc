@@ -356,19 +356,14 @@ bool MessageMatcher::Bind(Transfer& receive, int source, const Frame& envelope) 
     ++peers_[source].pending;
     return true;
   }
-  const RankNames& names = context_.names();
-  const int rank = context_.rank();
-  const Failure failure = {
-      .kind = Failure::Kind::kDisagreement,
-      .ranks = source == rank ? names.Global({rank})
-                              : names.Global({std::min(source, rank), std::max(source, rank)}),
-      .text = absl::StrCat("the ranks disagree on a message with tag ", envelope.tag, ":\n  ",
-                           names[source], ": send(", envelope.bytes / SizeOf(envelope.dtype), " x ",
-                           NameOf(envelope.dtype), ")\n  ", names[rank], ": recv(", buffer.count,
-                           " x ", NameOf(buffer.dtype), ")\nA receive must have ",
-                           receive.allow_shorter
-                               ? "room for its message, and its dtype or that of bytes"
-                               : "its send's size and dtype")};
+  const Failure failure = Disagreement(
+      context_.names(), absl::StrCat("a message with tag ", envelope.tag),
+      {{source, absl::StrCat("send(", envelope.bytes / SizeOf(envelope.dtype), " x ",
+                             NameOf(envelope.dtype), ")")},
+       {context_.rank(), absl::StrCat("recv(", buffer.count, " x ", NameOf(buffer.dtype), ")")}},
+      receive.allow_shorter
+          ? "A receive must have room for its message, and its dtype or that of bytes"
+          : "A receive must have its send's size and dtype");
   Finish(receive, context_.Fail(failure.ToStatus()));
   return false;
 }

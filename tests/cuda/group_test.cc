@@ -323,7 +323,7 @@ TEST_P(CudaFaultTest, DisagreementNamesTheCallsAndChangesNothing) {
     if (self.rank == 0) self.group.Exchange({{Whole(block), 1}}, {}).IgnoreError();
     if (self.rank == 1) self.group.Exchange({}, {{Whole(block), 0}}).IgnoreError();
     EXPECT_THAT(self.group.Run(Barrier()),
-                FailsWith("rank 0 sends 5 x float32, and rank 1 expects 6"));
+                FailsWith("rank 0: send(5 x float32)", "rank 1: recv(6 x float32)"));
   });
 }
 

@@ -109,7 +109,7 @@ TEST_P(WatcherTest, MessageOfAnotherSizeIsNamed) {
       if (group.rank() == 2) self.Issue(Watched::Message(Operation::kReceive, 1, count));
     }
     EXPECT_THAT(self.Cause(),
-                FailsWith("message 2", "rank 1 sends 6 x float32, and rank 2 expects 7"));
+                FailsWith("message 2", "rank 1: send(6 x float32)", "rank 2: recv(7 x float32)"));
   });
 }
 

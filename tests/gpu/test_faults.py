@@ -146,7 +146,7 @@ def wrong_message(x, odd):
         (wrong_operation, (0, 0, 1), "rank 2: broadcast(4 x float32, root 1)"),
         (extra_barrier, (0, 0, 0), "rank 2: barrier"),
         (wrong_split, (0, 0, 0), "not those that their peers expect"),
-        (wrong_message, (0, 0, 1), "rank 1 sends 4 x float32, and rank 2 expects 3 x float32"),
+        (wrong_message, (0, 0, 1), "rank 1: send(4 x float32)\n  rank 2: recv(3 x float32)"),
     ],
 )
 def test_disagreement_is_named(call, machines, phrase):
