@@ -236,7 +236,8 @@ SentStorage SendStorage(const c10::Storage& storage) {
   return {*ticket, data - FindBlock(data)->data, storage.nbytes(), gpu};
 }
 
-c10::Storage ReceiveStorage(const SentStorage& sent) {
+// With `may_be_used`, a ticket that has been used already gives a null storage, and no error.
+c10::Storage ReceiveStorage(const SentStorage& sent, bool may_be_used = false) {
   InstallTorchHooks();
   const std::string ticket = std::get<0>(sent);
   const size_t offset = std::get<1>(sent);
@@ -246,6 +247,7 @@ c10::Storage ReceiveStorage(const SentStorage& sent) {
   const FollowTorchStream guard(device);
   absl::StatusOr<BlockRef> block =
       WithoutGil([&] { return Import(ticket, Deadline::After(kImportTimeout)); });
+  if (may_be_used && absl::IsFailedPrecondition(block.status())) return {};
   Check(block.status());
   c10::Storage storage = StorageOver(*std::move(block), offset, bytes);
   if (c10::Storage known = KnownStorages::Get().Find(storage.data(), bytes)) return known;
@@ -326,6 +328,11 @@ void BindMemory(py::module_& module) {
   module.def("send_storage", [](py::handle storage) { return SendStorage(Unpack(storage)); });
   module.def("receive_storage", [](const SentStorage& sent) {
     return py::reinterpret_steal<py::object>(THPStorage_Wrap(ReceiveStorage(sent)));
+  });
+  module.def("receive_storage_unless_used", [](const SentStorage& sent) -> py::object {
+    c10::Storage storage = ReceiveStorage(sent, /*may_be_used=*/true);
+    if (!storage) return py::none();
+    return py::reinterpret_steal<py::object>(THPStorage_Wrap(std::move(storage)));
   });
   module.def("send_tensor", &SendTensor);
   module.def("receive_tensor", &ReceiveTensor);

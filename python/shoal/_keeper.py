@@ -41,9 +41,6 @@ _SWEEP_SECONDS = 0.5
 # Enough for a receiver that is already waiting, and little for a parent that joins first.
 LINGER_SECONDS = 2.0
 
-# What the allocator says of a ticket that someone else has received.
-_USED_TICKET = "used already"
-
 
 class PipeEnd(NamedTuple):
     """Names an end of a pipe, in every process."""
@@ -183,11 +180,11 @@ class _Keeper:
         memory = sent
         if isinstance(sent, tuple):
             try:
-                memory = _C.receive_storage(sent)
+                memory = _C.receive_storage_unless_used(sent)
             except Exception as error:
                 memory = str(error)
-                if _USED_TICKET in memory:  # The receiver was quicker.
-                    return True
+            if memory is None:  # The receiver was quicker.
+                return True
         elif not isinstance(sent, Descriptor) or _is_scarce(sent):
             return False
         self._kept[ticket] = _Kept(memory, destination)
