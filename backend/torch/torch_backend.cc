@@ -75,7 +75,7 @@ TorchBackend::TorchBackend(std::shared_ptr<ProcessGroup> group, Setup setup)
 }
 
 void TorchBackend::Attach(const c10::intrusive_ptr<c10d::Store>& store) {
-  origin_ = std::make_shared<WorkOrigin>(WorkOrigin{rank_, group_});
+  origin_ = std::make_shared<WorkOrigin>(WorkOrigin{rank_, group_, as_gloo_});
   gpu_ = std::make_unique<GpuCalls>(*this, *group_, store, nccl_, abort_hooks_, as_gloo_);
 }
 

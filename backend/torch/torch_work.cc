@@ -80,12 +80,15 @@ TorchWork::~TorchWork() {
 // For when the program has not asked, and so may not need a receive's message.
 bool TorchWork::IsDoneUnasked() const { return call_->is_send ? work_.done() : work_.seen_done(); }
 
-// As on Gloo, it says whether `wait` would return at once.
 bool TorchWork::isCompleted() {
   if (!CallHasEnded()) return false;
-  if (!MustCompleteFutureHere()) return callbacks()->HaveReturned();
-  CompleteFuture();
-  return true;
+  if (MustCompleteFutureHere()) CompleteFuture();
+  return !HeldUpByCallbacks();
+}
+
+// On Gloo, a Work is complete only when `wait` would return at once.
+bool HostWork::HeldUpByCallbacks() const {
+  return origin()->as_gloo && !MustCompleteFutureHere() && !callbacks()->HaveReturned();
 }
 
 // The thread that would complete the future may be this one, or may be gone.
@@ -224,7 +227,7 @@ JoinedWork::JoinedWork(std::shared_ptr<const WorkOrigin> origin, std::vector<Wor
 
 bool JoinedWork::isCompleted() {
   return std::ranges::all_of(works_, [](const WorkPtr& work) { return work->isCompleted(); }) &&
-         (MustCompleteFutureHere() || callbacks()->HaveReturned());
+         !HeldUpByCallbacks();
 }
 
 std::exception_ptr JoinedWork::exception() const {

@@ -41,6 +41,7 @@ class AttachedCallbacks {
 struct WorkOrigin {
   int rank;
   std::weak_ptr<ProcessGroup> group;
+  bool as_gloo;
   // The group's own queue completes the futures. Callbacks that Python attaches to them run on this
   // one, so that a callback may wait for a later future.
   CallbackQueue python_callbacks;
@@ -69,6 +70,7 @@ class HostWork : public c10d::Work {
 
   void WaitForCallbacks(Deadline deadline);
   bool MustCompleteFutureHere() const;
+  bool HeldUpByCallbacks() const;
 
  private:
   const std::shared_ptr<const WorkOrigin> origin_;

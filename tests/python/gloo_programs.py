@@ -195,11 +195,14 @@ def input_of_reduce_scatter_is_reused_at_once(rank, store):
     return part
 
 
-@program
 def all_to_all_ignores_shapes(rank, store):
     given = torch.arange(6.0).add(10 * rank).view(1, 6)
     dist.all_to_all_single(taken := torch.empty_like(given), given)
     return taken
+
+
+if torch.__version__ < (2, 14):  # Gloo has refused this since.
+    program(all_to_all_ignores_shapes)
 
 
 @program

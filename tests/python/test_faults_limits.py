@@ -280,7 +280,10 @@ def status_number(name):
     return next(int(line.split()[1]) for line in lines if line.startswith(name))
 
 
-def test_nothing_grows_over_500_groups(tmp_path):
+def test_nothing_grows_over_500_groups(tmp_path, monkeypatch):
+    # The entries of torch's flight recorder outlive their groups, and fragment the heap.
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+
     def cycle(rank, index):
         join(tmp_path / str(index), rank, 2)
         call = Call("all_reduce", count=10_000, shared=index % 2)

@@ -9,12 +9,31 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from faults import Flags
 from ranks import run_ranks
 
 
 def poll(condition):
     while not condition():
         time.sleep(0.001)
+
+
+def test_work_is_complete_while_its_callback_runs():
+    def body(rank):
+        if rank == 1:
+            flags.wait(0)
+        work = dist.all_reduce(torch.ones(5), async_op=True)
+        if rank == 0:
+            work.get_future().add_done_callback(lambda _: flags.wait(1))
+            flags.set(0)
+            work.get_future().wait()
+            completed = work.is_completed()
+            flags.set(1)
+            assert completed
+        work.wait()
+
+    flags = Flags()
+    run_ranks(2, body)
 
 
 def test_future_and_result_hold_the_outputs():
