@@ -240,6 +240,7 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
       Hurry(*transfer);
       sleeper.WarnIfLong();
     }
+    if (!status.ok()) EndReservationsIfFailed();
   }
   return absl::OkStatus();
 }
@@ -247,6 +248,10 @@ absl::Status Engine::Await(Completion& completion, Transfer* transfer, Duration 
 [[gnu::noinline]] void Engine::Abort(const absl::Status& cause) {
   context_->Abort(cause).IgnoreError();
   sequencer_.EndReservations();
+}
+
+[[gnu::noinline]] void Engine::EndReservationsIfFailed() {
+  if (!context_->failure().ok()) sequencer_.EndReservations();
 }
 
 bool Engine::CancelReceivesAndLookForWork() {
@@ -304,6 +309,7 @@ void Engine::Shutdown(Deadline deadline) {
       while (absl::IsDeadlineExceeded(
                  status = left->Await(std::min(deadline, Deadline::After(kQuietWait)))) &&
              !deadline.Expired()) {
+        EndReservationsIfFailed();
         const std::vector<int> late = context_->late_ranks();
         if (!late.empty()) SayWhomDestroyWaitsFor(*context_, late, "take part in a collective");
       }

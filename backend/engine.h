@@ -73,6 +73,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   template <typename Batch>
   absl::Status RunNowOrInTurn(const Batch& batch);
 
+  // A call that is queued behind a reservation is not running, so it can't itself see that a peer
+  // has failed the group. Whoever waits for it must look.
+  void EndReservationsIfFailed();
+
   // These need the turn.
   template <typename Batch>
   absl::Status RunBatch(const Batch& batch, const std::optional<Event>& earlier_work);

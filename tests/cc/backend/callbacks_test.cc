@@ -2,6 +2,8 @@
 
 #include "base/callbacks.h"
 
+#include <chrono>
+#include <functional>
 #include <future>
 #include <memory>
 #include <thread>
@@ -119,6 +121,33 @@ TEST(Reservation, DoesNotHoldUpTheCallsOfAFailedGroup) {
     EXPECT_FALSE(work.done());
     group.Abort();
     EXPECT_THAT(work.Wait(), FailsWith("aborted"));
+  });
+}
+
+// Rank 0's barrier is queued behind a reservation that is never released, so rank 1 times out.
+void AfterAPeersTimeout(const std::function<void(ProcessGroup&, const Work&)>& check) {
+  RunGroup(2, [&](ProcessGroup& group) {
+    Collective barrier = Barrier();
+    if (group.rank() == 1) {
+      barrier.timeout = std::chrono::milliseconds(50);
+      EXPECT_THAT(group.Run(barrier), FailsWith("rank 0"));
+      return;
+    }
+    Reservation reservation;
+    group.Reserve(reservation);
+    check(group, group.Start(barrier));
+  });
+}
+
+TEST(Reservation, DoesNotHoldUpAWaitOnceAPeerHasFailedTheGroup) {
+  AfterAPeersTimeout(
+      [](ProcessGroup&, const Work& work) { EXPECT_THAT(work.Wait(), FailsWith("rank 0")); });
+}
+
+TEST(Reservation, DoesNotHoldUpAShutdownOnceAPeerHasFailedTheGroup) {
+  AfterAPeersTimeout([](ProcessGroup& group, const Work& work) {
+    group.Shutdown();
+    EXPECT_THAT(work.Wait(), FailsWith("rank 0"));
   });
 }
 
