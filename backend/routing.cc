@@ -181,11 +181,15 @@ absl::StatusOr<Joined> Connect(Store& store, int rank, const RankNames& names, D
                          Enter(context, store, **rendezvous, plan, factory));
   if (rank == 0) Report(plan, names, *settings);
 
+  const shm::GroupSegment& segment = context.detector().segment();
+  const shm::Tuning tuning = overrides.shm_tuning
+                                 ? *overrides.shm_tuning
+                                 : shm::Tuning::For(segment.size(), segment.oversubscribed());
   joined.communicator =
-      plan.uses_gloo ? MakeHierarchicalCommunicator(context, network, overrides.hierarchical_tuning,
-                                                    overrides.shm_tuning)
-                     : MakeShmCommunicator(context, overrides.shm_tuning);
-  joined.messages = std::make_unique<ProgressEngine>(context, network, overrides.shm_tuning);
+      plan.uses_gloo
+          ? MakeHierarchicalCommunicator(context, network, overrides.hierarchical_tuning, tuning)
+          : MakeShmCommunicator(context, tuning);
+  joined.messages = std::make_unique<ProgressEngine>(context, network, tuning);
   Communicator* const communicator = joined.communicator.get();
   const absl::Status started = joined.messages->Start([=] { communicator->Disconnect(); });
   if (!started.ok()) return context.FailHere(started);

@@ -22,7 +22,7 @@ namespace {
 class HierarchicalCommunicator final : public Communicator {
  public:
   HierarchicalCommunicator(GroupContext& context, std::shared_ptr<Network> network,
-                           const Tuning& tuning, std::optional<shm::Tuning> local_tuning)
+                           const Tuning& tuning, const shm::Tuning& local_tuning)
       : context_(context),
         tuning_(tuning),
         links_(context, std::move(network), local_tuning),
@@ -121,7 +121,7 @@ class HierarchicalCommunicator final : public Communicator {
 
 std::unique_ptr<Communicator> MakeHierarchicalCommunicator(
     GroupContext& context, std::shared_ptr<Network> network,
-    std::optional<hierarchical::Tuning> tuning, std::optional<shm::Tuning> local_tuning) {
+    std::optional<hierarchical::Tuning> tuning, const shm::Tuning& local_tuning) {
   return std::make_unique<hierarchical::HierarchicalCommunicator>(
       context, std::move(network),
       tuning.value_or(hierarchical::Tuning::For(context.topology().machines())), local_tuning);

@@ -13,10 +13,10 @@
 namespace shoal {
 
 // The communicator for ranks on several machines: shared memory within each, and `network` between
-// them. It must not be used once this rank has left the group. The tunings are for tests.
+// them. It must not be used once this rank has left the group. `tuning` is for tests.
 std::unique_ptr<Communicator> MakeHierarchicalCommunicator(
     GroupContext& context, std::shared_ptr<Network> network,
-    std::optional<hierarchical::Tuning> tuning, std::optional<shm::Tuning> local_tuning);
+    std::optional<hierarchical::Tuning> tuning, const shm::Tuning& local_tuning);
 
 }  // namespace shoal
 

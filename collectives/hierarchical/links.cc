@@ -28,8 +28,7 @@ bool Links::Grace::Spent() {
   return spent_ >= std::chrono::milliseconds(600);
 }
 
-Links::Links(GroupContext& context, std::shared_ptr<Network> network,
-             std::optional<shm::Tuning> tuning)
+Links::Links(GroupContext& context, std::shared_ptr<Network> network, const shm::Tuning& tuning)
     : context_(context),
       topology_(context.topology()),
       local_(MakeShmCommunicator(context, tuning,

@@ -32,7 +32,7 @@ using net::Tag;
 class Links {
  public:
   // `network` is null only if the group has one rank.
-  Links(GroupContext& context, std::shared_ptr<Network> network, std::optional<shm::Tuning> tuning);
+  Links(GroupContext& context, std::shared_ptr<Network> network, const shm::Tuning& tuning);
 
   GroupContext& context() const { return context_; }
   const Topology& topology() const { return topology_; }

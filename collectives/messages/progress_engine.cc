@@ -24,11 +24,11 @@ absl::Status CancelledByDestroy() { return absl::AbortedError(DestroyedError().m
 }  // namespace
 
 ProgressEngine::ProgressEngine(GroupContext& context, const std::shared_ptr<Network>& network,
-                               const std::optional<shm::Tuning>& tuning)
+                               const shm::Tuning& tuning)
     : context_(context),
       segment_(context.detector().segment()),
       event_(segment_.own_header().message_event),
-      tuning_(tuning ? *tuning : shm::Tuning::For(segment_.size(), segment_.oversubscribed())),
+      tuning_(tuning),
       spans_machines_(context.topology().machines() > 1) {
   const Topology& topology = context.topology();
   std::vector<std::unique_ptr<Channel>> channels;

@@ -24,9 +24,9 @@ namespace shoal {
 // only while transfers are pending and nobody else is driving them. Thread-safe.
 class ProgressEngine {
  public:
-  // `network` reaches the ranks on other machines, if there are any. Tests give a `tuning`.
+  // `network` reaches the ranks on other machines, if there are any.
   ProgressEngine(GroupContext& context, const std::shared_ptr<Network>& network,
-                 const std::optional<shm::Tuning>& tuning);
+                 const shm::Tuning& tuning);
   ProgressEngine(const ProgressEngine&) = delete;
   ProgressEngine& operator=(const ProgressEngine&) = delete;
   ~ProgressEngine() { Close(); }

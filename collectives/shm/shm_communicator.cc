@@ -22,11 +22,10 @@ namespace {
 
 class ShmCommunicator final : public Communicator {
  public:
-  ShmCommunicator(GroupContext& context, std::optional<Tuning> tuning,
-                  std::function<absl::Status()> check)
+  ShmCommunicator(GroupContext& context, const Tuning& tuning, std::function<absl::Status()> check)
       : context_(context),
         segment_(context.detector().segment()),
-        tuning_(tuning ? *tuning : Tuning::For(segment_.size(), segment_.oversubscribed())),
+        tuning_(tuning),
         threaded_tuning_(tuning_.Threaded()),
         lockstep_(context, std::move(check)),
         reducer_(segment_.size(), tuning_.slice_from_bytes),
@@ -150,8 +149,7 @@ class ShmCommunicator final : public Communicator {
 }  // namespace
 }  // namespace shm
 
-std::unique_ptr<Communicator> MakeShmCommunicator(GroupContext& context,
-                                                  std::optional<shm::Tuning> tuning,
+std::unique_ptr<Communicator> MakeShmCommunicator(GroupContext& context, const shm::Tuning& tuning,
                                                   std::function<absl::Status()> check) {
   return std::make_unique<shm::ShmCommunicator>(context, tuning, std::move(check));
 }

@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
 
 #include "absl/status/status.h"
 #include "collectives/communicator.h"
@@ -13,10 +12,8 @@
 namespace shoal {
 
 // The communicator for this machine's ranks, which its calls number from 0. It must not be used
-// once this rank has left the group. `tuning` is for tests, in which small steps let small buffers
-// pipeline. For `check`, see Lockstep.
-std::unique_ptr<Communicator> MakeShmCommunicator(GroupContext& context,
-                                                  std::optional<shm::Tuning> tuning,
+// once this rank has left the group. For `check`, see Lockstep.
+std::unique_ptr<Communicator> MakeShmCommunicator(GroupContext& context, const shm::Tuning& tuning,
                                                   std::function<absl::Status()> check = nullptr);
 
 }  // namespace shoal
