@@ -1,30 +1,15 @@
 """The C++ library as `make install` leaves it, and the C++ of the docs. This needs no torch."""
 
-import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
+from commands import run
 
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = Path(__file__).parent / "project"
 HEADERS = sorted(path.name for path in (ROOT / "include/shoal").glob("*.h"))
 CXX = ["g++", "-std=c++20", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
-
-
-def run(*command, cwd, check=True, **variables):
-    result = subprocess.run(
-        command,
-        cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=1200,  # With no Bazel cache, installing compiles the library.
-    )
-    assert (result.returncode == 0) == check, result.stdout
-    return result.stdout
 
 
 def code_blocks(language):

@@ -2,10 +2,8 @@
 
 import importlib.metadata
 import importlib.util
-import os
 import re
 import shutil
-import subprocess
 import sys
 import tarfile
 import venv
@@ -13,25 +11,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import run
 
 ROOT = Path(__file__).resolve().parents[2]
 TORCH_MINOR = ".".join(torch.__version__.split(".")[:2])
-# With no Bazel cache, a test here compiles all of Shoal.
-BUILD_TIMEOUT = 1200
-
-
-def run(*command, cwd, check=True, **variables):
-    result = subprocess.run(
-        command,
-        cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=BUILD_TIMEOUT,
-    )
-    assert (result.returncode == 0) == check, result.stdout
-    return result.stdout
 
 
 def call_backend(call, python=sys.executable, **options):

@@ -4,15 +4,16 @@ WHEEL_TORCHES names the environments to try: `pypi-2.13`, `conda-2.14`, or the p
 has torch. Each is installed once, in the cache folder. PyPI's take 6 GB each.
 """
 
+import functools
 import os
 import re
 import shutil
-import subprocess
 import sys
 import time
 import zipfile
 from pathlib import Path
 
+import commands
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -30,18 +31,7 @@ TORCHES = os.environ.get("WHEEL_TORCHES", "").split() or [
 SUITE = ["test_errors.py", "test_streams.py", "test_work.py"]
 
 
-def run(*command, cwd=ROOT, check=True, **variables):
-    result = subprocess.run(
-        command,
-        cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=1800,
-    )
-    assert (result.returncode == 0) == check, result.stdout
-    return result.stdout
+run = functools.partial(commands.run, cwd=ROOT, timeout=1800)
 
 
 def python_of(torch):
