@@ -1,7 +1,7 @@
 """Times tensor-parallel text generation with transformers, on Gloo and on Shoal.
 
 Two jobs load the model, one with SHOAL_REPLACE_GLOO set and one without. They then take turns to
-generate the same tokens, and each one's best turn counts. A rank uses one thread.
+generate the same tokens. Each one's best and median turns are printed. A rank uses one thread.
 """
 
 import argparse

@@ -21,8 +21,8 @@ struct PartSizes {
 class CallSigner {
  public:
   // For Signature::flags, beside its own.
+  static constexpr uint8_t kOnIpcKernel = 32;
   static constexpr uint8_t kUneven = 64;
-  static constexpr uint8_t kOnIpcKernel = 128;
 
   CallSigner(int rank, int size);
 
