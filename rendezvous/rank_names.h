@@ -37,11 +37,13 @@ class RankNames {
   std::vector<int> global_ranks_;
 };
 
+inline constexpr absl::string_view kRaiseTheTimeout = "If it is only slow, raise the timeout";
+
 // The failure of a wait for the `late` ranks to do `what`. `who` stands in for their names, and
 // `advice` is a sentence.
 absl::Status TimeoutError(const RankNames& names, absl::Span<const int> late, Duration timeout,
                           absl::string_view what, absl::string_view who = "",
-                          absl::string_view advice = "If it is only slow, raise the timeout");
+                          absl::string_view advice = kRaiseTheTimeout);
 
 // What one rank did, such as "all_reduce(4 x float32, SUM)".
 struct RankReport {

@@ -152,6 +152,7 @@ shoal_torch_library(
     srcs = ["flight_log.cc"],
     hdrs = ["flight_log.h"],
     deps = [
+        ":torch_versions",
         "//base:fork",
         "//collectives:operation",
         "@absl",
@@ -373,6 +374,7 @@ shoal_torch_library(
         ":gpu_call",
         ":operands",
         ":stores",
+        ":timeouts",
         ":torch_work",
         "//backend:engine",
         "//backend:process_group",

@@ -7,8 +7,6 @@
 #ifndef SHOAL_BACKEND_TORCH_FLIGHT_LOG_H_
 #define SHOAL_BACKEND_TORCH_FLIGHT_LOG_H_
 
-#include <torch/version.h>
-
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -18,9 +16,10 @@
 #include <utility>
 #include <vector>
 
+#include "backend/torch/torch_versions.h"
 #include "collectives/operation.h"
 
-#define SHOAL_TORCH_RECORDS_PLUGINS (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16)
+#define SHOAL_TORCH_RECORDS_PLUGINS SHOAL_TORCH_FROM(16)
 
 namespace shoal::torch_adapter {
 

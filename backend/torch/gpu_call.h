@@ -9,6 +9,10 @@
 
 namespace shoal::torch_adapter {
 
+inline uint64_t BytesIn(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.numel() * tensor.element_size() : 0;
+}
+
 // Those of all_to_all_single. They are empty where the parts are even.
 struct SplitSizes {
   at::IntArrayRef input;
@@ -30,9 +34,7 @@ struct GpuCall {
 
   uint64_t bytes() const {
     uint64_t sum = 0;
-    for (const at::Tensor& tensor : inputs.empty() ? outputs : inputs) {
-      if (tensor.defined()) sum += tensor.numel() * tensor.element_size();
-    }
+    for (const at::Tensor& tensor : inputs.empty() ? outputs : inputs) sum += BytesIn(tensor);
     return sum;
   }
 };

@@ -32,10 +32,6 @@ std::string TorchSetting(const std::string& name) {
   return value == nullptr ? "" : absl::AsciiStrToLower(value);
 }
 
-uint64_t BytesIn(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.numel() * tensor.element_size() : 0;
-}
-
 // `list` is room for the result's.
 PartSizes SizesOfParts(at::TensorList tensors, bool per_rank, at::IntArrayRef rows, int size,
                        std::vector<uint64_t>& list) {

@@ -13,6 +13,7 @@
 #include "backend/torch/cuda_streams.h"
 #include "backend/torch/errors.h"
 #include "backend/torch/stores.h"
+#include "backend/torch/timeouts.h"
 #include "base/settings.h"
 #include "base/status.h"
 #include "collectives/group/group_context.h"
@@ -88,8 +89,8 @@ class QueuedWork final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
 
   bool wait(std::chrono::milliseconds timeout) override {
-    if (ToDuration(timeout) > Duration::zero()) {
-      ThrowIfGroupError(written_.Synchronize(Deadline::After(ToDuration(timeout))));
+    if (const std::optional<Duration> limit = TimeoutIfSet(timeout)) {
+      ThrowIfGroupError(written_.Synchronize(Deadline::After(*limit)));
     }
     synchronize();
     ThrowIfGroupError(Outcome());

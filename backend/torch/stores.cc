@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "absl/strings/match.h"
 #include "backend/torch/errors.h"
@@ -79,10 +78,8 @@ class DirectStore final : public Store {
 
 // The stores that a stopped process can block, and that any thread may call. A store of the user's
 // may need its caller's thread, as one on SQLite does.
-bool NeedsThread(c10::intrusive_ptr<c10d::Store> store) {
-  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
-    store = prefixed->getUnderlyingNonPrefixStore();
-  }
+bool NeedsThread(const c10::intrusive_ptr<c10d::Store>& given) {
+  const c10::intrusive_ptr<c10d::Store> store = WithoutPrefixes(given);
   return IsTcpStore(*store) || dynamic_cast<c10d::FileStore*>(store.get()) != nullptr ||
          dynamic_cast<TorchFileStore*>(store.get()) != nullptr;
 }

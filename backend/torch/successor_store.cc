@@ -120,12 +120,12 @@ class SharedWhenCloned final : public c10d::PrefixStore {
   StorePtr clone() override { return c10::make_intrusive<SharedWhenCloned>(prefix_, store_); }
 };
 
+}  // namespace
+
 StorePtr WithoutPrefixes(StorePtr store) {
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : std::move(store);
 }
-
-}  // namespace
 
 bool IsTcpStore(const c10d::Store& store) {
   return dynamic_cast<const c10d::TCPStore*>(&store) != nullptr ||

@@ -28,6 +28,9 @@ class SuccessorStore {
   c10::intrusive_ptr<c10d::Store> server_;
 };
 
+// The store under all of the PrefixStores that `store` may be.
+c10::intrusive_ptr<c10d::Store> WithoutPrefixes(c10::intrusive_ptr<c10d::Store> store);
+
 // Whether `store`, which has no prefix, talks to a TCPStore's server.
 bool IsTcpStore(const c10d::Store& store);
 

@@ -23,10 +23,6 @@
 #include "backend/torch/torch_work.h"
 #include "base/token.h"
 
-// From 2.14 the single-tensor collectives have new names, which forward to the old ones that are
-// overridden below. Only gather's is new. Options can be cloned from then on too.
-#define SHOAL_TORCH_FROM_2_14 SHOAL_TORCH_FROM(14)
-
 namespace shoal::torch_adapter {
 
 // A ProcessGroup as torch sees it. Thread-safe. A blocking call runs on its caller's thread, and
@@ -39,7 +35,7 @@ class TorchBackend final : public c10d::Backend {
   // A type of its own, which Python can copy as `split_group` does.
   struct OwnOptions : Options {
     using Options::Options;
-#if SHOAL_TORCH_FROM_2_14
+#if SHOAL_TORCH_FROM(14)
     c10::intrusive_ptr<Options> clone() const override {
       return c10::make_intrusive<OwnOptions>(*this);
     }
@@ -129,7 +125,7 @@ class TorchBackend final : public c10d::Backend {
   // ranks. It does nothing if none of them is a member.
   void FailPendingWork(const std::vector<int>& excluded);
 
-#if SHOAL_TORCH_FROM_2_14
+#if SHOAL_TORCH_FROM(14)
   // As with torch's own backends, no other thread may use this one during `reconfigure`.
   bool supportsReconfigure() const override { return !shrunk_; }
   c10d::ReconfigureHandle get_reconfigure_handle() const override;
@@ -190,7 +186,9 @@ class TorchBackend final : public c10d::Backend {
                                           const c10d::AllgatherOptions& options) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs,
                  const c10d::GatherOptions& options) override;
-#if SHOAL_TORCH_FROM_2_14
+#if SHOAL_TORCH_FROM(14)
+  // From 2.14 the single-tensor collectives have new names, which forward to the old ones that are
+  // overridden here. Only this one is new.
   WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
                         const c10d::GatherOptions& options) override;
 #endif

@@ -84,7 +84,7 @@ absl::Status Coalesce(Operands& operands, TensorList tensors, TensorList outputs
                       MakeCall call) {
   if (!paired) operands.Refuse("the inputs and the outputs differ in number");
   if (!paired || tensors.empty()) return operands.Run(Barrier());
-  if (tensors.size() > 1) {
+  if (tensors.size() > 1 && !operands.rehearsing()) {
     operands.Rehearse([&] {
       for (size_t i = 0; i < tensors.size(); ++i) call(i).IgnoreError();
     });
@@ -326,7 +326,7 @@ WorkPtr TorchBackend::gather(TensorLists& outputs, Tensors& inputs,
       });
 }
 
-#if SHOAL_TORCH_FROM_2_14
+#if SHOAL_TORCH_FROM(14)
 WorkPtr TorchBackend::gather_single(at::Tensor& output, at::Tensor& input,
                                     const c10d::GatherOptions& options) {
   return Issue(

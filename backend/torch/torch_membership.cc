@@ -130,7 +130,7 @@ std::shared_ptr<ProcessGroup> TorchBackend::Placeholder(const Setup& setup) {
   return *std::move(group);
 }
 
-#if SHOAL_TORCH_FROM_2_14
+#if SHOAL_TORCH_FROM(14)
 
 // Sorted handles are in the order of their ranks.
 c10d::ReconfigureHandle TorchBackend::get_reconfigure_handle() const {

@@ -98,7 +98,7 @@ absl::StatusOr<bool> SignatureExchange::CheckNeighboursOverlap(const Call& call,
       AllGather(BufferOf(BytesOf(own)), Buffer(all.data(), all.size() * sizeof own, DType::kBytes)),
       /*awaited=*/false));
   const absl::StatusOr<bool> shared = CheckOverlap(call, links_.context().names(), [&](int rank) {
-    return topology_.MachineOf(rank) == topology_.home() ? &all[topology_.IndexOf(rank)] : nullptr;
+    return topology_.IsNeighbour(rank) ? &all[topology_.IndexOf(rank)] : nullptr;
   });
   return shared.ok() ? shared : links_.context().Fail(shared.status());
 }

@@ -104,10 +104,9 @@ absl::Status SurvivorAgreement::Begin(absl::Span<const int> excluded) {
 }
 
 absl::Status SurvivorAgreement::Agree(Form form) {
-  constexpr absl::string_view kLateAdvice = "If it is only slow, raise the timeout";
   while (!committed_) {
     SHOAL_ASSIGN_OR_RETURN(const bool agreed, Await([&] { return MembersNotAt(Stage::kProposed); },
-                                                    "shrink the group too", kLateAdvice));
+                                                    "shrink the group too", kRaiseTheTimeout));
     if (!agreed) continue;
     built_.reset();
     // All members have outlived the last attempt, so it did not fail for a death.
@@ -125,7 +124,7 @@ absl::Status SurvivorAgreement::Agree(Form form) {
     if (built_ != view_) continue;
 
     SHOAL_ASSIGN_OR_RETURN(const bool all_built, Await([&] { return MembersNotAt(Stage::kBuilt); },
-                                                       "join the new group", kLateAdvice));
+                                                       "join the new group", kRaiseTheTimeout));
     if (all_built) break;
   }
   return absl::OkStatus();
